@@ -1,0 +1,27 @@
+"""Choosing and naming the device."""
+
+import platform
+import re
+
+import torch
+
+from bitmtp.errors import BitMTPError
+
+
+def pick_device(name: str | torch.device | None) -> torch.device:
+    """The named device, or the best one."""
+    name = str(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+        raise BitMTPError(f"device must be cpu, cuda or cuda:N, not {name!r}")
+    device = torch.device(name)
+    if device.type == "cpu":
+        return device
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise BitMTPError(f"device is {name}, but PyTorch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"

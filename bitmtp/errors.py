@@ -1,0 +1,18 @@
+"""The one error that bad input raises."""
+
+from pydantic import ValidationError
+
+
+class BitMTPError(ValueError):
+    """Something that the user can put right. The message names the cause in one line."""
+
+
+def one_line(error: BaseException) -> str:
+    """A library's complaint, short enough to quote in ours."""
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        if first["type"] == "value_error":  # one of our own checks
+            return str(first["ctx"]["error"])
+        given = "" if first["type"] == "missing" else f" (got {first['input']!r})"
+        return f"{'.'.join(map(str, first['loc']))}: {first['msg']}{given}"
+    return " ".join(str(error).split()) or type(error).__name__

@@ -1,0 +1,1 @@
+"""Quantisers and packing: the one definition that training and the engine share."""

@@ -1,0 +1,59 @@
+"""Four ternary codes a byte, in the order that the GPU kernel reads them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bitmtp.quant.ternary import Ternary
+
+SLAB_WEIGHTS = 1 << 22  # larger matrices are converted in slabs of rows, to bound temporary memory
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    """Byte b of a group of G weights holds weights b, b + G/4, b + G/2 and b + 3G/4, low bits first.
+
+    A code is two's complement, so shifting it to the top of its byte gives the int8 value 64 x code.
+    """
+
+    codes: Tensor  # int8 [groups, out, group_size / 4]
+    scales: Tensor  # [groups, out], or [1, out] where a row's groups share one scale
+
+    @classmethod
+    def pack(cls, ternary: Ternary, group_size: int) -> "PackedMatrix":
+        out = len(ternary.codes)
+        a, b, c, d = (ternary.codes & 3).view(out, -1, 4, group_size // 4).unbind(2)
+        codes = a | b << 2 | c << 4 | d << 6
+        return cls(codes.transpose(0, 1).contiguous(), ternary.scales.expand(out, -1).T.contiguous())
+
+    @classmethod
+    def stack(cls, matrices: Sequence["PackedMatrix"]) -> "PackedMatrix":
+        """One matrix with the output rows of all of these."""
+        return cls(torch.cat([m.codes for m in matrices], 1), torch.cat([m.scales for m in matrices], 1))
+
+    def unpack(self) -> Ternary:
+        packed = self.codes.transpose(0, 1)
+        codes = torch.stack([(packed << shift) >> 6 for shift in (6, 4, 2, 0)], dim=2)
+        return Ternary(codes.flatten(1), self.scales.T)
+
+    def __getitem__(self, rows: slice | Tensor) -> "PackedMatrix":
+        return PackedMatrix(self.codes[:, rows], self.scales[:, rows])
+
+    @property
+    def group_size(self) -> int:
+        return self.codes.shape[2] * 4
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[1], len(self.codes) * self.group_size
+
+
+Weight = PackedMatrix | Tensor
+
+
+def slabs(shape: Sequence[int]) -> Iterator[slice]:
+    """Ranges of rows that cover a matrix of this shape."""
+    step = max(1, SLAB_WEIGHTS // shape[1])
+    return (slice(start, start + step) for start in range(0, shape[0], step))
