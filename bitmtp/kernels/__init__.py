@@ -1,0 +1,1 @@
+"""Each operation twice: `reference` in PyTorch, `triton` for GPUs."""

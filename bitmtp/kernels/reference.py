@@ -1,0 +1,100 @@
+"""Every operation in PyTorch: the CPU back end, and the definition that the Triton kernels must meet.
+
+A row's result must not depend on the rows beside it, or speculative decoding would differ from plain
+decoding. PyTorch orders its sums by shape, so we sum in float64, where the order vanishes on rounding to
+fp32; for int8 x ternary those sums are exact. `prefill` is the same in every mode and may skip this.
+
+Linear layers return fp32 partial sums [parts, rows, features], which the next operation adds up.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bitmtp.kernels.operands import Activations, Finish, Rows
+from bitmtp.quant.activations import to_int8
+from bitmtp.quant.packing import PackedMatrix, Weight, slabs
+
+
+def embed(table: Weight, tokens: Tensor) -> Tensor:
+    rows = table[tokens.flatten()]
+    return rows.unpack().dense() if isinstance(rows, PackedMatrix) else rows.float()
+
+
+def linear(x: Activations, weight: Weight, prefill: bool) -> Tensor:
+    if isinstance(weight, PackedMatrix):
+        values = x.values.float() if prefill else x.values.double()
+        parts = [F.linear(values, weight[rows].unpack().dense(values.dtype)) for rows in slabs(weight.shape)]
+        out = torch.cat(parts, -1)
+    elif prefill:
+        out = F.linear(x.values, weight)
+    else:  # row by row: float64 would slow plain decoding, the baseline of every speed-up
+        out = torch.cat([F.linear(row, weight) for row in x.values.split(1)])
+    return (out if x.scales is None else out * x.scales).float()[None]
+
+
+def add_residual(hidden: Tensor, update: Tensor | None, finish: Finish) -> Activations:
+    """Add the last layer's output to `hidden`, in place, and prepare the next layer's input."""
+    if update is not None:
+        hidden += update.sum(0)
+    return _finish(hidden.double(), finish)
+
+
+def gate(gate_up: Tensor, activation: str, finish: Finish) -> Activations:
+    gates, ups = gate_up.double().sum(0).chunk(2, -1)
+    return _finish((F.silu(gates) if activation == "silu" else gates.relu().square()) * ups, finish)
+
+
+def rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: Rows, cache: Tensor) -> Tensor:
+    """Norm and rotate queries and keys, store keys and values, and return queries [rows, heads, size].
+
+    gains: [2, size] for queries and keys. angles: [positions, 2, size / 2], cosines then sines.
+    cache: [batch, 2 * kv_heads, slots, size], keys then values.
+    """
+    batch, kv_heads, size = len(cache), cache.shape[1] // 2, cache.shape[3]
+    heads = qkv.double().sum(0).view(*rows.slots.shape, -1, size)
+    queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=2)
+    if gains is not None:
+        queries, keys = _rms_norm(queries, gains[0], eps), _rms_norm(keys, gains[1], eps)
+    cos, sin = angles[rows.positions, :, None].unbind(2)
+
+    def turn(x: Tensor) -> Tensor:
+        low, high = x.chunk(2, -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+    sequence = torch.arange(batch, device=cache.device)[:, None]
+    cache[sequence, :, rows.slots] = torch.cat([turn(keys), values], 2).to(cache.dtype)
+    return turn(queries).flatten(0, 1).to(cache.dtype)
+
+
+def visible(key_slots: Tensor, slots: Tensor, positions: Tensor, parents: Tensor) -> Tensor:
+    """Which key slots a row attends to: see `Rows`. The arguments broadcast."""
+    in_own_block = (key_slots <= slots) & (key_slots > slots - (positions - parents))
+    return (key_slots <= parents) | in_own_block
+
+
+def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: bool) -> Activations:
+    dtype = torch.float32 if prefill else torch.float64
+    key_slots = torch.arange(int(rows.slots.max()) + 1, device=cache.device)
+    keys, values = cache[:, :, : len(key_slots)].to(dtype).chunk(2, 1)
+    mask = visible(key_slots, *(x[:, None, :, None] for x in (rows.slots, rows.positions, rows.parents)))
+    queries = queries.to(dtype).unflatten(0, rows.slots.shape).transpose(1, 2)
+    mixed = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
+    return _finish(mixed.transpose(1, 2).flatten(2).flatten(0, 1).double(), finish)
+
+
+def top_token(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's most probable token, the lowest id on a tie, and its probability."""
+    return logits.argmax(-1), logits.double().softmax(-1).amax(-1).float()
+
+
+def _rms_norm(values: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return values * (values.square().mean(-1, keepdim=True) + eps).rsqrt() * gain
+
+
+def _finish(values: Tensor, finish: Finish) -> Activations:
+    if finish.gain is not None:
+        values = _rms_norm(values, finish.gain, finish.eps)
+    if finish.dtype == torch.int8:
+        return Activations(*to_int8(values))
+    return Activations(values.to(finish.dtype), None)
