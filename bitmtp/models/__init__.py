@@ -1,0 +1,1 @@
+"""Reading, checking and exporting checkpoints; tokenizers and chat rendering."""

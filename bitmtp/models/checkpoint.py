@@ -1,0 +1,152 @@
+"""Opening, checking and writing model folders."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from bitmtp.errors import BitMTPError, one_line
+from bitmtp.files import check_version, read_json, staged, write_json
+from bitmtp.models.architecture import FAMILIES, Architecture
+from bitmtp.models.chat import Chat
+from bitmtp.models.detection import AUTHORS_KEYS, authors_drafting, detect_form
+from bitmtp.models.forms import Form, Grid, Packed
+from bitmtp.models.model import Drafting, Model, Origin, Weights
+from bitmtp.models.shards import Shards, write_shards
+from bitmtp.models.source import LICENCE_FILES, Source, WeightsKind
+from bitmtp.quant.packing import PackedMatrix, Weight
+from bitmtp.quant.scheme import EMBEDDING, HEAD, Quantization
+from bitmtp.schema import Schema
+
+FORMAT_VERSION = 1
+MARKER_KEY = "bitmtp"
+Storage = Literal["grid", "packed"]
+
+
+class Marker(Schema):
+    """What we add to config.json."""
+
+    format_version: int = FORMAT_VERSION
+    storage: Storage
+    quantization: Quantization
+    drafting: Drafting | None
+    origin: Origin | None
+
+
+class Checkpoint:
+    """A model folder whose config and tensor shapes have been checked. Weights are read on demand."""
+
+    def __init__(self, source: Source, weights: WeightsKind = "auto", int8_activations: bool | None = None) -> None:
+        self.source = source
+        path = source.folder / "config.json"
+        config = read_json(path)
+        try:
+            marker = _read_marker(config.pop(MARKER_KEY), path) if MARKER_KEY in config else None
+            drafting = marker.drafting if marker else authors_drafting(source, config)
+            architecture = Architecture.from_dict({k: v for k, v in config.items() if k not in AUTHORS_KEYS})
+            packed = marker is not None and marker.storage == "packed"
+            self.shards = Shards(source.folder, Packed.STEM if packed else "model")
+            self.form: Form | None
+            if marker and (packed or weights == "auto"):
+                self.form = (Packed if packed else Grid)(marker.quantization)
+            else:
+                self.form = detect_form(source, config, architecture, self.shards, weights)
+        except ValidationError as error:
+            raise BitMTPError(f"cannot use {source.name}: {one_line(error)}") from error
+
+        scheme = self.form.scheme if self.form else None
+        if scheme and int8_activations is not None:
+            scheme = scheme.model_copy(update={"int8_activations": int8_activations})
+        origin = marker.origin if marker else Origin(name=source.name, revision=source.revision)
+        self.model = Model(architecture, scheme, drafting, _eos_ids(source.folder, config), origin, self._weights)
+        self._shapes = architecture.shapes()
+        self._repeats_head = HEAD in self.shards.entries and HEAD not in self._shapes
+        self._check_shapes()
+
+    def chat(self) -> Chat:
+        return Chat.load(self.source.folder, self.model.eos_ids)
+
+    def _form_of(self, name: str) -> Form | None:
+        return self.form if self.form and self.form.scheme.covers(name) else None
+
+    def _check_shapes(self) -> None:
+        unused = {name for name in self.shards.entries if not name.endswith("rotary_emb.inv_freq")}
+        for name, shape in (self._shapes | ({HEAD: self._shapes[EMBEDDING]} if self._repeats_head else {})).items():
+            form = self._form_of(name)
+            for part, shapes in (form.parts(name, shape) if form else {name: [shape]}).items():
+                self.shards.require(part, *shapes)
+                unused.remove(part)
+        if unused:
+            raise BitMTPError(f"tensor {min(unused)} in {self.source.folder} has no place in its architecture")
+
+    def _weights(self, device: torch.device) -> Weights:
+        if self._repeats_head and not torch.equal(self.shards.read(HEAD), self.shards.read(EMBEDDING)):
+            raise BitMTPError(f"config.json ties the head, but {HEAD} differs from {EMBEDDING}")
+        for name in self._shapes:
+            yield name, self._read(name, device)
+
+    def _read(self, name: str, device: torch.device) -> Weight:
+        if form := self._form_of(name):
+            return form.read(self.shards, name, device)
+        tensor = self.shards.read(name)
+        if not tensor.is_floating_point():
+            raise BitMTPError(f"tensor {name} in {self.source.folder} is {tensor.dtype}, not floating point")
+        return tensor.to(device, copy=True)  # not a view of a file that may be replaced
+
+
+def _read_marker(stated: dict[str, Any], path: Path) -> Marker:
+    check_version(stated, FORMAT_VERSION, path)
+    return Marker.model_validate(stated)
+
+
+def _eos_ids(folder: Path, config: dict[str, Any]) -> tuple[int, ...]:
+    """BitNet's config.json omits the id that ends a turn, so both files count."""
+    generation = folder / "generation_config.json"
+    stated = [file.get("eos_token_id") for file in ([read_json(generation)] if generation.exists() else []) + [config]]
+    ids = [id_ for entry in stated if entry is not None for id_ in (entry if isinstance(entry, list) else [entry])]
+    return tuple(dict.fromkeys(ids))
+
+
+def save_model(
+    model: Model, chat: Chat, folder: Path, storage: Storage, licences_from: Path | None, device: torch.device
+) -> None:
+    """Write a ternary model's folder, replacing `folder` only once the new one is whole."""
+    if model.quantization is None:
+        raise BitMTPError("this is a float model: train it first, since rounding alone would destroy it")
+    marker = Marker(storage=storage, quantization=model.quantization, drafting=model.drafting, origin=model.origin)
+    config = model.architecture.config
+    # Only float32 holds both the norms and the scales without rounding either.
+    extra = {
+        "architectures": [FAMILIES[config.model_type]],
+        "dtype": "float32",
+        MARKER_KEY: marker.model_dump(),
+    }
+    with staged(folder) as draft:
+        draft.mkdir()
+        write_shards(_tensors(model.weights(device), storage), draft, Packed.STEM if storage == "packed" else "model")
+        write_json(draft / "config.json", config.to_dict() | extra)
+        write_json(draft / "generation_config.json", {"eos_token_id": list(chat.eos_ids)})
+        chat.tokenizer.save_pretrained(draft)
+        for file in licence_files(licences_from):
+            shutil.copyfile(file, draft / file.name)
+
+
+def licence_files(folder: Path | None) -> list[Path]:
+    found = {file for pattern in LICENCE_FILES for file in folder.glob(pattern)} if folder else set()
+    return sorted(file for file in found if file.is_file())
+
+
+def _tensors(weights: Weights, storage: Storage) -> Iterator[tuple[str, Tensor]]:
+    for name, weight in weights:
+        if not isinstance(weight, PackedMatrix):
+            narrow = weight.bfloat16()
+            yield name, narrow if torch.equal(narrow.to(weight.dtype), weight) else weight
+        elif storage == "grid":
+            yield name, weight.unpack().dense(weight.scales.dtype)
+        else:
+            yield f"{name}.codes", weight.codes
+            yield f"{name}.scales", weight.scales

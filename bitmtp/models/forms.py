@@ -1,0 +1,94 @@
+"""The forms in which files hold a ternary matrix, and how each becomes a `PackedMatrix`."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from bitmtp.errors import BitMTPError
+from bitmtp.models.model import pack_matrix
+from bitmtp.models.shards import Shards
+from bitmtp.quant.packing import PackedMatrix
+from bitmtp.quant.scheme import Quantization
+from bitmtp.quant.ternary import Ternary, read_grid
+
+Parts = dict[str, list[tuple[int, ...]]]
+
+
+@dataclass(frozen=True)
+class Form:
+    scheme: Quantization
+
+    def parts(self, name: str, shape: tuple[int, ...]) -> Parts:
+        """The tensors that hold a matrix, each with the shapes that it may have."""
+        return {name: [shape]}
+
+    def read(self, shards: Shards, name: str, device: torch.device) -> PackedMatrix:
+        raise NotImplementedError
+
+
+class Latent(Form):
+    """Training weights, still to be quantised: the BitMTP authors' checkpoints, BitNet's bf16 masters."""
+
+    def read(self, shards: Shards, name: str, device: torch.device) -> PackedMatrix:
+        return pack_matrix(shards.read(name), self.scheme, device)
+
+
+class Grid(Form):
+    """Floats that are each exactly code x scale: Bonsai's releases, and our training runs."""
+
+    def read(self, shards: Shards, name: str, device: torch.device) -> PackedMatrix:
+        def exactly(weights: Tensor, scheme: Quantization) -> Ternary:
+            if (ternary := read_grid(weights, scheme)) is None:
+                raise BitMTPError(
+                    f"tensor {name} in {shards.entries[name].file} is off the ternary grid. If that is "
+                    "intended, pass model.weights=latent to quantise it or model.weights=float to keep it"
+                )
+            return ternary
+
+        return pack_matrix(shards.read(name), self.scheme, device, exactly)
+
+
+class Packed(Form):
+    """Our own packed folders: the two tensors of a `PackedMatrix`."""
+
+    STEM: ClassVar = "packed"  # under the usual name, Transformers would quietly run random weights
+
+    def parts(self, name: str, shape: tuple[int, ...]) -> Parts:
+        outputs, group = shape[0], self.scheme.group_size
+        groups = shape[1] // group
+        return {
+            f"{name}.codes": [(groups, outputs, group // 4)],
+            f"{name}.scales": [(1 if self.scheme.per_tensor else groups, outputs)],
+        }
+
+    def read(self, shards: Shards, name: str, device: torch.device) -> PackedMatrix:
+        codes, scales = (shards.read(f"{name}.{part}").to(device, copy=True) for part in ("codes", "scales"))
+        if codes.dtype != torch.int8 or (codes & ~(codes << 1) & ~0b01010101).any():  # a field of 0b10
+            raise _not_ternary(shards, f"{name}.codes")
+        return PackedMatrix(codes, scales)
+
+
+@dataclass(frozen=True)
+class BitNetPacked(Form):
+    """Transformers' packing: field i of byte [r, c] holds code [r + i x out / 4, c] plus one."""
+
+    scale_divides: bool
+
+    def parts(self, name: str, shape: tuple[int, ...]) -> Parts:
+        return {name: [(shape[0] // 4, shape[1])], f"{name}_scale": [(1,), ()]}
+
+    def read(self, shards: Shards, name: str, device: torch.device) -> PackedMatrix:
+        packed, scale = shards.read(name).to(device), shards.read(f"{name}_scale").to(device).view(1, 1)
+        if packed.dtype != torch.uint8 or (packed & packed >> 1 & 0b01010101).any():  # a field of 0b11
+            raise _not_ternary(shards, name)
+        if scale.item() <= 0:
+            raise BitMTPError(f"tensor {name}_scale in {shards.folder} is not positive")
+        codes = torch.cat([packed >> shift & 3 for shift in (0, 2, 4, 6)]).to(torch.int8) - 1
+        scale = 1 / scale.float() if self.scale_divides else scale
+        return PackedMatrix.pack(Ternary(codes, scale), self.scheme.group_size)
+
+
+def _not_ternary(shards: Shards, name: str) -> BitMTPError:
+    return BitMTPError(f"tensor {name} in {shards.entries[name].file} does not hold packed ternary codes")

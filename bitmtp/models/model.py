@@ -1,0 +1,91 @@
+"""A model as the engine and the exporters take it, wherever its weights come from."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from pydantic import Field, NonNegativeInt
+
+from bitmtp.errors import BitMTPError
+from bitmtp.models.architecture import Architecture
+from bitmtp.models.source import ModelSettings
+from bitmtp.quant.packing import PackedMatrix, Weight, slabs
+from bitmtp.quant.scheme import Quantization
+from bitmtp.quant.ternary import Ternary, ternarize
+from bitmtp.schema import Schema
+
+MAX_BLOCK_SIZE = 64
+Weights = Iterator[tuple[str, Weight]]
+
+
+class Drafting(Schema):
+    """How a model was trained to draft."""
+
+    block_size: int = Field(ge=2, le=MAX_BLOCK_SIZE)
+    mask_token_id: NonNegativeInt
+
+
+class Origin(Schema):
+    """The model that this one was read or trained from."""
+
+    name: str
+    revision: str | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    architecture: Architecture
+    quantization: Quantization | None  # None for a float model
+    drafting: Drafting | None
+    eos_ids: tuple[int, ...]
+    origin: Origin | None
+    # One at a time on the given device, under Transformers' names, with ternary matrices packed.
+    weights: Callable[[torch.device], Weights]
+
+    def __post_init__(self) -> None:
+        if self.quantization and self.quantization.group_size not in self.architecture.group_sizes():
+            raise BitMTPError(f"groups of {self.quantization.group_size} do not divide this model's widths")
+        if self.drafting and self.drafting.mask_token_id >= self.architecture.config.vocab_size:
+            raise BitMTPError(f"mask token {self.drafting.mask_token_id} is outside the model's vocabulary")
+
+
+def new_quantization(architecture: Architecture, settings: ModelSettings) -> Quantization:
+    """The quantiser for weights that have none yet, float or random, where the settings leave it open."""
+    choices = settings.quantization | {"int8_activations": settings.int8_activations}
+    given = {key: value for key, value in choices.items() if value is not None}
+    bitnet = given.get("rule") == "absmean"
+    defaults = {
+        "rule": "fitted",
+        "group_size": architecture.largest_group_size(),
+        "scale_dtype": "bfloat16" if bitnet else "float16",
+        "embedding": not bitnet,
+    }
+    return Quantization.model_validate(defaults | given)
+
+
+def pack_matrix(
+    matrix: torch.Tensor,
+    scheme: Quantization,
+    device: torch.device,
+    convert: Callable[[torch.Tensor, Quantization], Ternary] = ternarize,
+) -> PackedMatrix:
+    """Quantise and pack on `device`, with little temporary memory."""
+    parts = [slice(None)] if scheme.per_tensor else slabs(matrix.shape)
+    return PackedMatrix.stack(
+        [PackedMatrix.pack(convert(matrix[rows].to(device), scheme), scheme.group_size) for rows in parts]
+    )
+
+
+def random_model(architecture: Architecture, scheme: Quantization, block_size: int) -> Model:
+    """Untrained weights at an architecture's true shapes, for timing. It never stops on its own."""
+    drafting = Drafting(block_size=block_size, mask_token_id=0)
+    return Model(architecture, scheme, drafting, (), None, partial(_random_weights, architecture, scheme))
+
+
+def _random_weights(architecture: Architecture, scheme: Quantization, device: torch.device) -> Weights:
+    generator = torch.Generator(device).manual_seed(0)
+    for name, shape in architecture.shapes().items():
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=device)
+        tensor.normal_(1.0 if len(shape) == 1 else 0.0, 0.02, generator=generator)
+        yield name, pack_matrix(tensor, scheme, device) if scheme.covers(name) else tensor
