@@ -1,0 +1,1 @@
+"""Decoding: one step for every mode, over one hand-written forward pass."""

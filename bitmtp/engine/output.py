@@ -1,0 +1,60 @@
+"""Turning committed tokens into text, and ending at exactly the right token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tokenizers.decoders import DecodeStream
+
+from bitmtp.models.chat import Chat
+
+
+@dataclass
+class Generation:
+    text: str = ""  # up to the stop string, if one came
+    token_ids: list[int] = field(default_factory=list)  # through the token that completed it; never EOS
+    finish_reason: Literal["stop", "length"] | None = None  # None while it streams
+    passes: int = 0
+    decoded: int = 0  # `token_ids` and the EOS that ended them: what rates count
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+
+class Transcript:
+    """Takes tokens one at a time, so that the result cannot depend on how passes grouped them."""
+
+    def __init__(self, chat: Chat | None, stop: Sequence[str], max_new_tokens: int) -> None:
+        self.generation = Generation()
+        self._chat, self._stop, self._max_new_tokens = chat, stop, max_new_tokens
+        self._eos_ids = chat.eos_ids if chat else ()
+        self._characters = DecodeStream(skip_special_tokens=True)
+        self._held = ""  # text that may yet turn out to begin a stop string
+        self._released = 0
+
+    def extend(self, tokens: Sequence[int]) -> str:
+        """Record one pass, and return the text that is now certain."""
+        generation = self.generation
+        generation.passes += 1
+        for token in tokens:
+            generation.decoded += 1
+            if token in self._eos_ids:
+                return self.finish("stop")
+            generation.token_ids.append(token)
+            if self._chat:
+                self._held += self._characters.step(self._chat.backend, token) or ""
+            if any(stop in self._held for stop in self._stop):
+                return self.finish("stop")
+            if len(generation.token_ids) == self._max_new_tokens:
+                return self.finish("length")
+        held = self._held
+        certain = next((i for i in range(len(held)) if any(s.startswith(held[i:]) for s in self._stop)), len(held))
+        self._held, self._released = held[certain:], self._released + certain
+        return held[:certain]
+
+    def finish(self, reason: Literal["stop", "length"]) -> str:
+        """Close the generation, and return the rest of its text."""
+        text = self._chat.decode(self.generation.token_ids) if self._chat else ""
+        stops = [text.index(stop) for stop in self._stop if stop in text]
+        self.generation.text = text[: min(stops, default=None)]
+        self.generation.finish_reason = "stop" if stops else reason
+        return self.generation.text[self._released :]

@@ -1,0 +1,101 @@
+"""The forward pass of the Llama, Qwen3 and BitNet families, over either set of kernels."""
+
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bitmtp.kernels.operands import Finish, Rows
+from bitmtp.models.architecture import FINAL_NORM, layer_tensor
+from bitmtp.models.model import Model
+from bitmtp.quant.packing import PackedMatrix, Weight
+from bitmtp.quant.scheme import EMBEDDING, HEAD
+
+
+class Cache(NamedTuple):
+    layers: Tensor  # [layers, batch, 2 * kv_heads, slots, head_size]
+    angles: Tensor  # the rotary table for as many positions
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Each matrix, after the `Finish` that prepares its input."""
+
+    before_qkv: Finish
+    qkv: Weight
+    qk_gains: Tensor | None
+    before_output: Finish
+    output: Weight
+    before_gate_up: Finish
+    gate_up: Weight
+    before_down: Finish
+    down: Weight
+
+
+class Transformer:
+    def __init__(self, model: Model, kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> None:
+        self.architecture, self.kernels, self.device, self.dtype = model.architecture, kernels, device, dtype
+        self.config = config = model.architecture.config
+        int8 = model.quantization is not None and model.quantization.int8_activations
+        weights: dict[str, Any] = {name: self._cast(weight) for name, weight in model.weights(device)}
+
+        def before(matrix: Weight, norm: str) -> Finish:
+            quantised = int8 and isinstance(matrix, PackedMatrix)
+            return Finish(weights.get(norm), config.rms_norm_eps, torch.int8 if quantised else dtype)
+
+        def load_layer(index: int) -> Layer:
+            def linear(norm: str, *modules: str) -> tuple[Finish, Weight]:
+                parts = [weights.pop(layer_tensor(index, module)) for module in modules]
+                matrix = PackedMatrix.stack(parts) if isinstance(parts[0], PackedMatrix) else torch.cat(parts)
+                return before(matrix, layer_tensor(index, norm)), matrix
+
+            qk_norms = [layer_tensor(index, f"self_attn.{norm}") for norm in ("q_norm", "k_norm")]
+            return Layer(
+                *linear("input_layernorm", "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+                torch.stack([weights[name] for name in qk_norms]) if qk_norms[0] in weights else None,
+                *linear("self_attn.attn_sub_norm", "self_attn.o_proj"),
+                *linear("post_attention_layernorm", "mlp.gate_proj", "mlp.up_proj"),
+                *linear("mlp.ffn_sub_norm", "mlp.down_proj"),
+            )
+
+        self.embedding: Weight = weights[EMBEDDING]
+        self.layers = [load_layer(index) for index in range(config.num_hidden_layers)]
+        self.head: Weight = weights.get(HEAD, self.embedding)
+        self.before_head = before(self.head, FINAL_NORM)
+
+    def new_cache(self, batch: int, slots: int) -> Cache:
+        shape = (
+            len(self.layers),
+            batch,
+            2 * self.config.num_key_value_heads,
+            slots,
+            self.architecture.head_size,
+        )
+        layers = torch.zeros(shape, dtype=self.dtype, device=self.device)
+        return Cache(layers, self.architecture.rotary_table(slots).to(self.device))
+
+    def forward(self, rows: Rows, cache: Cache, prefill: bool = False) -> tuple[Tensor, Tensor | None]:
+        """Write the rows' keys and values. Returns the residual stream and its last update, for `logits`."""
+        ops, eps, activation = self.kernels, self.config.rms_norm_eps, self.config.hidden_act
+        hidden, update = ops.embed(self.embedding, rows.tokens), None
+        for layer, stored in zip(self.layers, cache.layers, strict=True):
+            x = ops.add_residual(hidden, update, layer.before_qkv)
+            queries = ops.rotate(ops.linear(x, layer.qkv, prefill), layer.qk_gains, eps, cache.angles, rows, stored)
+            x = ops.attend(queries, rows, stored, layer.before_output, prefill)
+            x = ops.add_residual(hidden, ops.linear(x, layer.output, prefill), layer.before_gate_up)
+            x = ops.gate(ops.linear(x, layer.gate_up, prefill), activation, layer.before_down)
+            update = ops.linear(x, layer.down, prefill)
+        return hidden, update
+
+    def logits(self, rows: Rows, cache: Cache, prefill: bool = False) -> Tensor:
+        """fp32 [rows, vocabulary]"""
+        x = self.kernels.add_residual(*self.forward(rows, cache, prefill), self.before_head)
+        first, *others = self.kernels.linear(x, self.head, prefill)  # only a small vocabulary has others
+        return sum(others, first)
+
+    def _cast(self, weight: Weight) -> Weight:
+        if isinstance(weight, PackedMatrix):
+            return weight
+        return weight.float() if weight.dim() == 1 else weight.to(self.dtype)
