@@ -1,0 +1,1 @@
+"""Quantisation-aware training of Transformers models under Lightning."""

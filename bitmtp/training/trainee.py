@@ -1,0 +1,128 @@
+"""The model under training, and the three ways to start one."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from bitmtp.errors import BitMTPError
+from bitmtp.models.architecture import Architecture
+from bitmtp.models.chat import MASK, Chat
+from bitmtp.models.checkpoint import Checkpoint, save_model
+from bitmtp.models.forms import Latent
+from bitmtp.models.model import Drafting, Model, Origin, Weights, new_quantization, pack_matrix
+from bitmtp.models.source import ModelSettings
+from bitmtp.quant.latents import invent_latents
+from bitmtp.quant.packing import PackedMatrix, slabs
+from bitmtp.quant.scheme import Quantization
+from bitmtp.training.layers import swap_in_ternary_layers
+from bitmtp.training.runs import latents_beside
+from bitmtp.training.settings import ObjectiveSettings
+
+# Tokens that ordinary text never holds: ours, then Qwen's, Llama 3's (and BitNet's) and SmolLM2's.
+SPARE_TOKENS = (MASK, "<|vision_pad|>", "<|reserved_special_token_0|>", "<empty_output>")
+PAPER_BLOCK_SIZE = 8
+Start = Literal["random", "float", "ternary"]
+
+
+@dataclass
+class Trainee:
+    network: PreTrainedModel  # fp32 latents, in ternary layers
+    scheme: Quantization
+    chat: Chat
+    drafting: Drafting | None
+    start: Start
+    origin: Origin | None = None
+    source_folder: Path | None = None
+
+    def __post_init__(self) -> None:
+        # A mask token that the vocabulary had to gain may lie past the embedding.
+        if self.drafting and self.drafting.mask_token_id >= self.network.config.vocab_size:
+            self.network.resize_token_embeddings(self.drafting.mask_token_id + 1, mean_resizing=False)
+        swap_in_ternary_layers(self.network, self.scheme)
+
+    def as_model(self) -> Model:
+        """The model as it stands, on the ternary grid."""
+
+        def weights(device: torch.device) -> Weights:
+            for name, parameter in self.network.named_parameters():
+                latents = parameter.detach()
+                yield (
+                    name,
+                    pack_matrix(latents, self.scheme, device) if self.scheme.covers(name) else latents.to(device),
+                )
+
+        architecture = Architecture(self.network.config)
+        return Model(architecture, self.scheme, self.drafting, self.chat.eos_ids, self.origin, weights)
+
+    def save(self, folder: Path) -> None:
+        save_model(self.as_model(), self.chat, folder, "grid", self.source_folder, self.network.device)
+
+
+def from_scratch(
+    settings: ModelSettings, objective: ObjectiveSettings, texts: Iterable[str], device: torch.device
+) -> Trainee:
+    """Random weights at the configured shape, with a tokenizer learned from the training text."""
+    if settings.shape is None:
+        raise BitMTPError("model.path is null, and this model config has no shape for random weights")
+    # Its first token ends a turn: see `Chat.learn`.
+    architecture = Architecture.from_dict(settings.shape | {"bos_token_id": None, "eos_token_id": 0})
+    chat = Chat.learn(texts, architecture.config.vocab_size)
+    scheme = new_quantization(architecture, settings)
+    return Trainee(_network(architecture, device), scheme, chat, _drafting(objective, chat, None), "random")
+
+
+@torch.no_grad()
+def from_checkpoint(
+    checkpoint: Checkpoint,
+    settings: ModelSettings,
+    objective: ObjectiveSettings,
+    spread: float,
+    device: torch.device,
+) -> Trainee:
+    """A float model, a ternary one with its latents, or a ternary one whose latents we must invent."""
+    model, chat = checkpoint.model, checkpoint.chat()
+    scheme = model.quantization or new_quantization(model.architecture, settings)
+    network = _network(model.architecture, device)
+    latents = latents_beside(checkpoint)
+    if latents is None and model.quantization and scheme.rule == "fitted":
+        scheme = scheme.model_copy(update={"rule": "absmax"})  # the rule for which we can invent them
+    for name, weight in model.weights(device):
+        parameter = network.get_parameter(name)
+        if not isinstance(weight, PackedMatrix):
+            parameter.copy_(weight)
+        elif latents is not None:
+            parameter.copy_(latents[name])
+        elif isinstance(checkpoint.form, Latent):
+            parameter.copy_(checkpoint.shards.read(name))
+        else:
+            for rows in [slice(None)] if scheme.per_tensor else slabs(weight.shape):
+                parameter[rows] = invent_latents(weight[rows].unpack(), scheme, spread)
+    drafting = _drafting(objective, chat, model.drafting)
+    start: Start = "ternary" if model.quantization else "float"
+    return Trainee(network, scheme, chat, drafting, start, model.origin, checkpoint.source.folder)
+
+
+def _network(architecture: Architecture, device: torch.device) -> PreTrainedModel:
+    with device:
+        return AutoModelForCausalLM.from_config(architecture.config, dtype=torch.float32, attn_implementation="sdpa")
+
+
+def _drafting(objective: ObjectiveSettings, chat: Chat, earlier: Drafting | None) -> Drafting | None:
+    if objective.name == "sft":
+        return None
+    if objective.mask_token is not None:
+        mask_id = chat.backend.token_to_id(objective.mask_token)
+        if mask_id is None:
+            raise BitMTPError(f"objective.mask_token {objective.mask_token!r} is not in the model's vocabulary")
+    elif earlier:
+        mask_id = earlier.mask_token_id
+    else:
+        if all(chat.backend.token_to_id(token) is None for token in SPARE_TOKENS):
+            chat.tokenizer.add_tokens([MASK], special_tokens=True)
+        mask_id = next(id_ for id_ in map(chat.backend.token_to_id, SPARE_TOKENS) if id_ is not None)
+    block_size = objective.block_size or (earlier.block_size if earlier else PAPER_BLOCK_SIZE)
+    return Drafting(block_size=block_size, mask_token_id=mask_id)
