@@ -1,0 +1,70 @@
+"""What the commands share: Hydra's set-up, checked settings, and errors in one line."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from bitmtp.errors import BitMTPError, one_line
+from bitmtp.files import require_unused
+from bitmtp.schema import Schema
+
+Settings = TypeVar("Settings", bound=Schema)
+
+
+def run_command(config_name: str, schema: type[Settings], run: Callable[[Settings], None]) -> None:
+    """Call `run` with the checked settings of each job on the command line."""
+
+    def job(config: DictConfig) -> None:
+        if "out" in config and HydraConfig.get().mode == RunMode.MULTIRUN:
+            config.out = HydraConfig.get().runtime.output_dir
+        with plain_errors():  # here too, since Hydra's sweeper would carry on past a job's error
+            run(schema.model_validate(OmegaConf.to_container(config, resolve=True, throw_on_missing=True)))
+
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves errors to us
+    _quieten_libraries()
+    with plain_errors():
+        hydra.main(config_path="pkg://bitmtp.configs", config_name=config_name, version_base="1.3")(job)()
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (BitMTPError, ValidationError, HydraException, OmegaConfBaseException, OSError) as error:
+        sys.exit(f"error: {one_line(error).partition(' Config search path:')[0]}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+class GuardSweepFolder(Callback):
+    """Hydra writes to a sweep's folder before any job runs."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        with plain_errors():
+            require_unused(Path(config.hydra.sweep.dir))
+
+
+def _quieten_libraries() -> None:
+    log = logging.getLogger("bitmtp")
+    log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
+    log.setLevel(logging.INFO)
+    for name in ("HF_DATASETS_DISABLE_PROGRESS_BARS", "HF_HUB_DISABLE_PROGRESS_BARS"):
+        os.environ.setdefault(name, "0" if sys.stderr.isatty() else "1")
+    os.environ.setdefault("DATASETS_VERBOSITY", "critical")  # it logs the errors that we report
+    for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero", "lm_eval"):
+        logging.getLogger(name).disabled = True
+    warnings.filterwarnings("ignore", module="lightning")

@@ -1,0 +1,47 @@
+"""`bitmtp-generate`: stream one reply to standard output."""
+
+import sys
+from functools import partial
+
+from pydantic import PositiveInt
+
+from bitmtp.cli.command import run_command
+from bitmtp.cli.models import choose_model, load_engine
+from bitmtp.engine.modes import Mode
+from bitmtp.errors import BitMTPError
+from bitmtp.evaluation.settings import EngineSettings
+
+
+class GenerateSettings(EngineSettings):
+    decode: Mode | None = None
+    chat: bool
+    max_new_tokens: PositiveInt
+    stop: list[str]
+
+
+def run(prompt: str | None, settings: GenerateSettings) -> None:
+    if prompt is None and not sys.stdin.isatty():
+        prompt = sys.stdin.read().removesuffix("\n")
+    if not prompt:
+        raise BitMTPError('pass prompt="..." or pipe the prompt in')
+    path, announcement = choose_model(settings.model)
+    print(announcement, file=sys.stderr)
+    engine = load_engine(path, settings)
+    request = [{"role": "user", "content": prompt}] if settings.chat else prompt
+    stream = engine.stream(request, settings.decode, settings.max_new_tokens, settings.stop)
+    for piece in stream:
+        print(piece, end="", flush=True)
+    print(flush=True)
+    done = stream.generation
+    print(
+        f"{done.decoded} tokens in {done.passes} passes, {done.decoded / done.decode_seconds:,.0f} tok/s, "
+        f"finished by {done.finish_reason}",
+        file=sys.stderr,
+    )
+
+
+def main() -> None:
+    # The prompt bypasses Hydra, whose grammar would read its commas, quotes and ${...}.
+    prompts = [argument for argument in sys.argv if argument.startswith("prompt=")]
+    sys.argv = [argument for argument in sys.argv if argument not in prompts]
+    run_command("generate", GenerateSettings, partial(run, prompts[-1].removeprefix("prompt=") if prompts else None))

@@ -1,0 +1,45 @@
+"""Which model a command that does not train should use."""
+
+from functools import cache
+from typing import TYPE_CHECKING
+
+from bitmtp.errors import BitMTPError
+from bitmtp.evaluation.settings import EngineSettings
+from bitmtp.models.source import ModelSettings, locate
+from bitmtp.training.runs import newest_finished_model
+
+if TYPE_CHECKING:
+    from bitmtp.engine.engine import Engine
+    from bitmtp.models.checkpoint import Checkpoint
+
+PUBLISHED_DEFAULT = "VCLab-PolyU/BitMTP-Bonsai-1.7B-D8"
+
+
+def choose_model(settings: ModelSettings) -> tuple[str, str]:
+    """The model's path or Hub id, and a line that announces it."""
+    if settings.path:
+        return settings.path, f"Model: {settings.path}"
+    if settings.shape:
+        raise BitMTPError("this model config has no weights: train it, then pass model.path=RUN/model")
+    return _default_model()
+
+
+@cache  # a run that finishes during a sweep must not change the model of its later jobs
+def _default_model() -> tuple[str, str]:
+    if newest := newest_finished_model():
+        return str(newest), f"Model: {newest} (the newest finished training run)"
+    return PUBLISHED_DEFAULT, f"Model: {PUBLISHED_DEFAULT} (published; no training run has finished here)"
+
+
+def open_checkpoint(path: str, settings: ModelSettings) -> "Checkpoint":
+    source = locate(path, settings.revision)
+    from bitmtp.models.checkpoint import Checkpoint
+
+    return Checkpoint(source, settings.weights, settings.int8_activations)
+
+
+def load_engine(path: str, settings: EngineSettings) -> "Engine":
+    checkpoint = open_checkpoint(path, settings.model)
+    from bitmtp.engine.engine import Engine
+
+    return Engine(checkpoint.model, checkpoint.chat, settings.device, settings.dtype)

@@ -1,0 +1,3 @@
+# Plain decoding: one token a pass.
+name: ar
+drafts: false

@@ -1,0 +1,2 @@
+# Lossless: a pass drafts a block, and the next verifies it.
+name: spec

@@ -1,0 +1,3 @@
+name: wandb
+project: bitmtp
+offline: true # false uploads

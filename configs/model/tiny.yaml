@@ -1,0 +1,14 @@
+# Learns the embedded task on two CPU cores.
+defaults: [base, _self_]
+
+shape:
+  model_type: qwen3
+  vocab_size: 512
+  hidden_size: 128
+  intermediate_size: 256
+  num_hidden_layers: 3
+  num_attention_heads: 4
+  num_key_value_heads: 2
+  head_dim: 32
+  max_position_embeddings: 4096
+  tie_word_embeddings: true

@@ -1,0 +1,2 @@
+# Next-token loss on the replies.
+name: sft

@@ -1,0 +1,3 @@
+kind: bitmtp.evaluation.embedded.EmbeddedTask
+name: embedded
+max_new_tokens: 96
