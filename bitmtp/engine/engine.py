@@ -57,7 +57,7 @@ class Engine:
             raise BitMTPError(f"dtype must be bfloat16 or float32, not {self.dtype}")
         kernels = kernels or ("triton" if on_gpu else "reference")
         self._graphs = on_gpu and kernels == "triton"
-        self._lock, self._request = threading.Lock(), object()
+        self._lock, self._request = threading.RLock(), object()
         self._decoder: Decoder | None = None
         operations = import_module(f"bitmtp.kernels.{kernels}")
         self.transformer = Transformer(model, operations, self.device, getattr(torch, self.dtype))
@@ -96,8 +96,9 @@ class Engine:
         if temperature != 0:
             raise BitMTPError("sampling is not implemented: temperature must be 0")
         stream = self.stream(prompt, decode, max_new_tokens, stop)
-        for _ in stream:
-            pass
+        with self._lock:  # so that threads take turns
+            for _ in stream:
+                pass
         return stream.generation
 
     def stream(

@@ -23,7 +23,7 @@ from bitmtp.training.trainee import Trainee, from_checkpoint, from_scratch
 
 log = logging.getLogger(__name__)
 TOKENIZER_RECORDS = 100_000
-EMBEDDED_EPOCHS = 4
+EMBEDDED_EPOCHS = 3
 LARGE_MODEL = 500e6  # parameters, from which activations are recomputed by default
 
 
@@ -74,7 +74,7 @@ def _texts(message: dict[str, str]) -> tuple[str, str]:
 def _schedule(options: TrainerSettings, trainee: Trainee, steps_for_epochs: int) -> Schedule:
     steps = steps_for_epochs if options.max_steps is None else options.max_steps
     # A ternary model is fine-tuned as in the paper. Other starts have all their codes yet to learn.
-    usual = {"ternary": 2e-5, "float": 5e-4, "random": 0.6 / trainee.network.config.hidden_size}
+    usual = {"ternary": 2e-5, "float": 5e-4, "random": 0.3 / trainee.network.config.hidden_size}
     decays = options.schedule == "linear" if options.schedule else trainee.start != "ternary"
     return Schedule(steps, options.learning_rate or usual[trainee.start], round(options.warmup * steps), decays)
 

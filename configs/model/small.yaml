@@ -11,4 +11,5 @@ shape:
   num_key_value_heads: 4
   head_dim: 64
   max_position_embeddings: 4096
+  initializer_range: 0.03
   tie_word_embeddings: true

@@ -11,4 +11,5 @@ shape:
   num_key_value_heads: 2
   head_dim: 32
   max_position_embeddings: 4096
+  initializer_range: 0.06 # at the usual 0.02, a model this narrow stalls for hundreds of steps
   tie_word_embeddings: true

@@ -1,8 +1,8 @@
 max_steps: null # null runs `epochs`
-epochs: null # null is 1, or 4 of the embedded task
+epochs: null # null is 1, or 3 of the embedded task
 batch_size: 32 # examples in an optimiser step
 micro_batch_rows: 4096 # rows in one forward pass; changes memory and speed, not the result
-learning_rate: null # null is 2e-5 from a ternary model, 5e-4 from a float one, 0.6 / hidden size from random weights
+learning_rate: null # null is 2e-5 from a ternary model, 5e-4 from a float one, 0.3 / hidden size from random weights
 schedule: null # after warm-up; null is constant from a ternary model, else linear to zero
 warmup: 0.03 # share of the steps
 weight_decay: 0.1

@@ -161,7 +161,7 @@ def _merge_kernel(
     parts: tl.tuple = ()
     best = tl.full((HEAD_BLOCK, 1), NO_SCORE, tl.float32)
     for split in tl.static_range(SPLITS):
-        at, written = (row * SPLITS + split) * HEADS, (head < HEADS) & (split * CHUNK <= slot)
+        at, written = (row * SPLITS + split) * HEADS, head < tl.where(split * CHUNK <= slot, HEADS, 0)
         log_weight = tl.load(log_weights + at + head, mask=written, other=NO_SCORE)
         parts += ((log_weight, tl.load(means + at * SIZE + k, mask=written, other=0.0)),)
     for split in tl.static_range(SPLITS):

@@ -1,0 +1,56 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when kernels are defined
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Transformers would compile its BitNet layers for minutes
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_elsewhere(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def tensor_core_sums(monkeypatch):
+    """Tensor cores sum every row of a tile alike. NumPy, which the interpreter calls, does so only in float64."""
+    matmul = np.matmul
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: matmul(a, b, dtype=np.float64).astype(dtype))
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory):
+    """A short run of the default recipe: fluent, with drafts that are right only some of the time."""
+    from tests.helpers import train
+
+    folder = tmp_path_factory.mktemp("trained")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        return train(f"out={folder / 'run'}", "trainer.max_steps=200", "trainer.batch_size=16")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    from bitmtp import BitMTPError
+    from bitmtp.models.source import locate
+
+    try:
+        return locate("HuggingFaceTB/SmolLM2-135M-Instruct").folder
+    except BitMTPError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    if "BITMTP_DATA" not in os.environ:
+        pytest.skip("set BITMTP_DATA to a folder with gsm8k_train.jsonl.gz and gsm8k_test.jsonl.gz")
+    return Path(os.environ["BITMTP_DATA"])

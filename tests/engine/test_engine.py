@@ -1,0 +1,187 @@
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from bitmtp import BitMTPError, Engine
+from bitmtp.engine.modes import MODES, Mode
+from tests.checkpoints import TERNARY_FORMS, VOCABULARY, bonsai
+from tests.engine import paper
+from tests.helpers import DEVICE, DEVICES, ON_GPU, ROOT, edit_json, needs_gpu, questions, relative_error
+
+LOSSLESS = ["spec", "fused", Mode(name="fused", lookahead=3)]
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def engine(request, run):
+    return Engine.from_pretrained(run / "model", request.param)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_smollm2_gives_the_greedy_tokens_of_transformers(smollm2, device):
+    engine = Engine.from_pretrained(smollm2, device, dtype="float32")
+    oracle = AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(smollm2)
+    for question in ("What is the capital of France?", "Write a Python function that reverses a list."):
+        messages = [{"role": "user", "content": question}]
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        expected = oracle.generate(**inputs, max_new_tokens=48, do_sample=False)[0, inputs.input_ids.shape[1] :]
+        out = engine.generate(messages, max_new_tokens=48)
+        assert out.token_ids + [tokenizer.eos_token_id] * (out.finish_reason == "stop") == expected.tolist()
+        assert out.text == tokenizer.decode(expected, skip_special_tokens=True)
+
+
+def test_lossless_modes_give_the_tokens_of_ar(engine):
+    rng = random.Random(0)
+    nonsense = [rng.choices(range(3, 400), k=length) for length in (1, 62, 300, 1010, 5)]  # the cache grows midway
+    for prompt in questions(12) + nonsense:
+        plain = engine.generate(prompt, "ar", 60)
+        assert plain.passes == plain.decoded
+        for mode in LOSSLESS:
+            out = engine.generate(prompt, mode, 60)
+            assert (out.token_ids, out.text, out.finish_reason) == (plain.token_ids, plain.text, plain.finish_reason)
+    assert engine.generate(questions(1)[0]).passes < engine.generate(questions(1)[0], "ar").passes / 1.5
+
+
+def test_triton_kernels_decode_losslessly(run, tensor_core_sums):
+    engine = Engine.from_pretrained(run, DEVICE, kernels="triton", dtype="float32")
+    prompt = questions(1)[0]
+    plain, drafted = (engine.generate(prompt, mode, 60 if ON_GPU else 10) for mode in ("ar", "spec"))
+    assert drafted.token_ids == plain.token_ids
+    assert drafted.passes < plain.passes
+    assert plain.token_ids[:4] == Engine.from_pretrained(run, "cpu").generate(prompt, "ar", 4).token_ids
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("form", ["authors-d4", "llama-groups-of-64", "bitnet-multiplies"])
+def test_a_rows_logits_have_the_same_bits_at_every_width(tmp_path, form, device):
+    from bitmtp.engine.step import causal_rows
+
+    TERNARY_FORMS[form](tmp_path)
+    engine = Engine.from_pretrained(tmp_path, device)
+    ids = random.Random(0).choices(range(VOCABULARY), k=110)
+    decoder = engine.decoder(len(ids), MODES["ar"])
+
+    def logits(width):
+        decoder.prefill([ids[:50]], [len(ids)])
+        decoder.state.tokens[0, : len(ids)] = torch.tensor(ids)
+        passes = []
+        for _ in range(60 // width):
+            rows = causal_rows(decoder.state, torch.arange(width, device=device))
+            passes.append(engine.transformer.logits(rows, decoder.cache))
+            decoder.state.cached += width
+        return torch.cat(passes)
+
+    plain = logits(1)
+    assert relative_error(plain, engine.logits(ids)[49:109]) < 0.1
+    assert all(torch.equal(logits(width), plain) for width in (4, 15, 30, 60))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["conf", "hybrid", "spec"])
+def test_modes_equal_the_papers_rules_on_transformers(run, name, device):
+    engine = Engine.from_pretrained(run, device, dtype="float32", int8_activations=False)
+    oracle = AutoModelForCausalLM.from_pretrained(run / "model")
+
+    def predict(tokens):
+        confidence, token = oracle(torch.tensor([tokens])).logits[0].softmax(-1).max(-1)
+        return list(zip(token.tolist(), confidence.tolist(), strict=True))
+
+    for prompt in questions(6):
+        out, mask = engine.generate(prompt, name, 20), engine.model.drafting.mask_token_id
+        tokens, passes = paper.decode(predict, engine.encode(prompt), name, 8, mask, out.decoded, min_run=6)
+        assert (out.token_ids, out.passes) == (tokens[: len(out.token_ids)], passes)
+
+
+@pytest.mark.parametrize("mode", ["ar", "spec", "fused"])
+def test_cap_and_stop_strings_cut_at_every_offset(engine, mode):
+    prompt = questions(1)[0]
+    whole = engine.generate(prompt, "ar", 80)
+    assert whole.finish_reason == "stop"
+    for count in range(min(len(whole.token_ids), 20)):
+        capped = engine.generate(prompt, mode, count)
+        assert (capped.token_ids, capped.finish_reason) == (whole.token_ids[:count], "length")
+        stop = whole.text[3 * count : 3 * count + 6]
+        stream = engine.stream(prompt, mode, 80, stop=["never", stop])
+        assert "".join(stream) == stream.generation.text == whole.text[: whole.text.index(stop)]
+        assert stream.generation.finish_reason == "stop"
+
+
+def test_generation_ends_at_the_context_limit(tmp_path):
+    TERNARY_FORMS["authors-d4"](tmp_path)
+    engine = Engine.from_pretrained(tmp_path)
+    for mode in MODES:
+        out = engine.generate([7] * 509, mode, 100)
+        assert (len(out.token_ids), out.finish_reason) == (3, "length")
+    with pytest.raises(BitMTPError, match="512 tokens, too many for the model's context of 512"):
+        engine.generate([7] * 512)
+
+
+def test_every_eos_id_stops(tmp_path):
+    bonsai(tmp_path)
+    tokens = Engine.from_pretrained(tmp_path).generate([5, 6], max_new_tokens=6).token_ids
+    edit_json(tmp_path / "generation_config.json", eos_token_id=[0, tokens[-1]])
+    out = Engine.from_pretrained(tmp_path).generate([5, 6], max_new_tokens=6)
+    assert (out.token_ids, out.finish_reason) == (tokens[: tokens.index(tokens[-1])], "stop")
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        ({"prompt": ""}, "prompt is empty"),
+        ({"prompt": [1, 9999]}, "token id 9999"),
+        ({"prompt": ["a"]}, "a prompt is text"),
+        ({"prompt": [{"content": "a"}]}, "role"),
+        ({"prompt": "a", "decode": "beam"}, "decode must be one of"),
+        ({"prompt": "a", "decode": "spec"}, "not trained to make them"),
+        ({"prompt": "a", "stop": [""]}, "stop string"),
+        ({"prompt": "a", "max_new_tokens": -1}, "max_new_tokens"),
+        ({"prompt": "a", "temperature": 0.7}, "temperature"),
+    ],
+)
+def test_bad_requests_name_their_fault(tmp_path, request_, message):
+    bonsai(tmp_path)
+    with pytest.raises(BitMTPError, match=message):
+        Engine.from_pretrained(tmp_path, "cpu").generate(**request_)
+
+
+def test_a_displaced_stream_is_refused_and_harms_nothing(engine):
+    first, second = questions(2)
+    expected = engine.generate(second).text
+    abandoned = iter(engine.stream(first, "ar"))
+    next(abandoned)
+    assert engine.generate(second).text == expected
+    with pytest.raises(BitMTPError, match="later request"):
+        next(abandoned)
+
+
+def test_threads_take_turns(engine):
+    prompts = questions(4)
+    with ThreadPoolExecutor(4) as pool:
+        texts = [out.text for out in pool.map(engine.generate, prompts)]
+    assert texts == [engine.generate(prompt).text for prompt in prompts]
+
+
+@needs_gpu
+def test_graphs_decode_a_batch_as_they_do_each_prompt_alone(run):
+    from bitmtp.engine.decoder import Decoder
+
+    engine = Engine.from_pretrained(run)
+    prompts = [engine.encode(question) for question in questions(5)]
+    decoder = Decoder(engine.transformer, engine.model.drafting, len(prompts), 1024, graphs=True)
+    for mode in MODES.values():
+        decoder.prepare(mode)
+        decoder.prefill(prompts, [len(prompt) + 15 for prompt in prompts])
+        passes = [commits for commits, _ in zip(decoder.decode(mode), range(15), strict=False)]
+        for row, prompt in enumerate(prompts):
+            assert [t for commits in passes for t in commits[row]] == engine.generate(prompt, mode, 15).token_ids
+
+
+def test_the_engine_imports_without_the_training_stack():
+    heavy = "{'lightning', 'hydra', 'datasets', 'lm_eval', 'evalplus', 'wandb'}"
+    code = f"import sys; from bitmtp import Engine; assert not {heavy} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)

@@ -1,0 +1,64 @@
+import json
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from hydra import compose, initialize_config_module
+from omegaconf import OmegaConf
+
+from bitmtp.data.stories import stories
+from bitmtp.models.chat import Chat
+
+ROOT = Path(__file__).parent.parent
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"  # where Triton kernels run: the CPU interprets them
+DEVICES = ["cpu", "cuda"] if ON_GPU else ["cpu"]
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+
+
+def config(name, *overrides):
+    with initialize_config_module("bitmtp.configs", version_base="1.3"):
+        return OmegaConf.to_container(compose(name, list(overrides)), resolve=True)
+
+
+def train_settings(*overrides):
+    from bitmtp.training.settings import TrainSettings
+
+    return TrainSettings.model_validate(config("train", *overrides))
+
+
+def train(*overrides):
+    from bitmtp.cli.train import run
+
+    settings = train_settings(*overrides)
+    run(settings)
+    return settings.out
+
+
+def write_records(path="records.jsonl", count=24):
+    records = [{"question": story.question, "answer": story.solution} for story in stories("test")[:count]]
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def questions(count):
+    return [[{"role": "user", "content": story.question}] for story in stories("test")[:count]]
+
+
+@cache
+def _story_texts():
+    return [f"{story.question} {story.solution}" for story in stories("test")]
+
+
+def small_chat(vocabulary=320):
+    return Chat.learn(_story_texts(), vocabulary)
+
+
+def relative_error(actual, expected):
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    return float((actual - expected).norm() / expected.norm())
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -1,0 +1,170 @@
+"""Each Triton kernel against its reference, at real models' shapes: on a GPU, or else in the interpreter."""
+
+import pytest
+import torch
+
+from bitmtp.kernels import reference
+from bitmtp.kernels.operands import Activations, Finish, Rows
+from bitmtp.models.architecture import Architecture
+from bitmtp.models.model import new_quantization, pack_matrix
+from bitmtp.quant.activations import to_int8
+from tests.helpers import DEVICE, ON_GPU, relative_error, train_settings
+
+triton = pytest.importorskip("bitmtp.kernels.triton")
+pytestmark = pytest.mark.usefixtures("tensor_core_sums")
+
+MODELS = ["bonsai-1.7b", "smollm2-135m", *(["bonsai-4b", "bonsai-8b", "bitnet-2b"] if ON_GPU else [])]
+HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter has no bfloat16 arithmetic
+WIDTHS = (1, 8, 15, 29, 64) if ON_GPU else (1, 15)
+
+
+@pytest.fixture(params=MODELS)
+def model(request):
+    """Its config, with the head size, the scheme and a vocabulary that the interpreter can bear."""
+    settings = train_settings(f"model={request.param}").model
+    architecture = Architecture.from_dict(settings.shape)
+    config = architecture.config
+    config.head_dim, config.scheme = architecture.head_size, new_quantization(architecture, settings)
+    config.vocab_size = config.vocab_size if ON_GPU else 4096 + config.vocab_size % 64
+    return config
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def matrix_shape(model, name):
+    hidden, inner, queries = model.hidden_size, model.intermediate_size, model.num_attention_heads * model.head_dim
+    return {
+        "qkv": (queries + 2 * model.num_key_value_heads * model.head_dim, hidden),
+        "output": (hidden, queries),
+        "gate_up": (2 * inner, hidden),
+        "down": (hidden, inner),
+        "head": (model.vocab_size, hidden),
+    }[name]
+
+
+def first_rows(x, count):
+    return Activations(x.values[:count], None if x.scales is None else x.scales[:count])
+
+
+def assert_same_activations(actual, expected, tolerance=1e-5):
+    assert actual.values.dtype == expected.values.dtype
+    if expected.scales is None:
+        assert relative_error(actual.values, expected.values) < tolerance
+    else:  # a value on a rounding boundary may fall either way
+        assert relative_error(actual.scales, expected.scales) < tolerance
+        difference = (actual.values.int() - expected.values.int()).abs()
+        assert difference.max() <= 1
+        assert difference.float().mean() < 100 * tolerance
+
+
+@pytest.mark.parametrize("name", ["qkv", "output", "gate_up", "down", "head"])
+def test_ternary_linear_is_right_and_the_same_at_every_width(model, name):
+    outputs, inputs = matrix_shape(model, name)
+    weight = pack_matrix(randn(outputs, inputs), model.scheme, DEVICE)
+    x = Activations(*to_int8(randn(max(WIDTHS), inputs)))
+    widest = triton.linear(x, weight, False)
+    assert relative_error(widest.sum(0), reference.linear(x, weight, False)[0]) < 1e-6
+    for width in WIDTHS[:-1]:
+        assert torch.equal(triton.linear(first_rows(x, width), weight, False), widest[:, :width])
+    if ON_GPU or name == "output":
+        x = Activations(*to_int8(randn(70, inputs)))
+        assert relative_error(triton.linear(x, weight, True), reference.linear(x, weight, False)) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+@pytest.mark.parametrize("ternary", [False, True])
+def test_linear_on_float_activations(ternary, dtype):
+    scheme = new_quantization(*smollm2())
+    weight = pack_matrix(randn(961, 576), scheme, DEVICE) if ternary else randn(961, 584, dtype=dtype)
+    x = Activations(randn(29, weight.shape[1], dtype=dtype), None)
+    expected = x.values.double() @ (weight.unpack().dense() if ternary else weight).double().T
+    for prefill in (True, False):
+        widest = triton.linear(x, weight, prefill)
+        assert relative_error(widest.sum(0), expected) < 1e-5
+    assert torch.equal(triton.linear(first_rows(x, 1), weight, False), widest[:, :1])
+
+
+def smollm2():
+    settings = train_settings("model=smollm2-135m").model
+    return Architecture.from_dict(settings.shape), settings
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float32])
+@pytest.mark.parametrize("parts", [0, 4])
+def test_add_residual(model, parts, dtype):
+    hidden, update = randn(5, model.hidden_size), randn(parts, 5, model.hidden_size) if parts else None
+    finish, ours = Finish(randn(model.hidden_size), 1e-6, dtype), hidden.clone()
+    assert_same_activations(triton.add_residual(ours, update, finish), reference.add_residual(hidden, update, finish))
+    assert relative_error(ours, hidden) < 1e-6
+
+
+@pytest.mark.parametrize(("activation", "normed"), [("silu", False), ("relu2", True)])
+def test_gate(model, activation, normed):
+    gate_up = randn(2, 5, 2 * model.intermediate_size)
+    gate_up[:, 0] = 0  # a silent row has no largest value to divide by
+    finish = Finish(randn(model.intermediate_size) if normed else None, 1e-5, torch.int8)
+    assert_same_activations(triton.gate(gate_up, activation, finish), reference.gate(gate_up, activation, finish))
+
+
+def chain_and_blocks(cached):
+    """For each sequence: five chain rows, then blocks of three on the second and on the last of them."""
+    slots = torch.tensor(cached, device=DEVICE)[:, None] + torch.arange(11, device=DEVICE)
+    parents = slots[:, [0, 1, 2, 3, 4, 1, 1, 1, 4, 4, 4]].contiguous()
+    depths = torch.tensor([0, 0, 0, 0, 0, 1, 2, 3, 1, 2, 3], device=DEVICE)
+    return Rows(torch.zeros_like(slots), slots, parents + depths, parents)
+
+
+def test_rotate(model):
+    size, stored = model.head_dim, 2 * model.num_key_value_heads
+    rows, qkv = chain_and_blocks([0, 61]), randn(2, 22, matrix_shape(model, "qkv")[0])
+    gains, angles = randn(2, size) if model.model_type == "qwen3" else None, randn(80, 2, size // 2)
+    cache = randn(2, stored, 80, size, dtype=HALF)
+    ours = cache.clone()
+    queries = triton.rotate(qkv, gains, 1e-6, angles, rows, ours)
+    assert relative_error(queries, reference.rotate(qkv, gains, 1e-6, angles, rows, cache)) < 2e-4
+    assert relative_error(ours, cache) < 2e-4
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (HALF, 5e-3)])
+@pytest.mark.parametrize("prefill", [False, True])
+def test_attend(model, prefill, dtype, tolerance):
+    rows = chain_and_blocks([0, 59, 1085] if ON_GPU else [59])  # blocks and chains straddle chunks of keys
+    heads, size, batch = model.num_attention_heads, model.head_dim, len(rows.slots)
+    queries = randn(11 * batch, heads, size, dtype=dtype)
+    cache = randn(batch, 2 * model.num_key_value_heads, 1100, size, dtype=dtype)
+    finish = Finish(randn(heads * size) if model.model_type == "bitnet" else None, 1e-5, torch.int8)
+    expected = reference.attend(queries, rows, cache, finish, False)
+    assert_same_activations(triton.attend(queries, rows, cache, finish, prefill), expected, tolerance)
+
+
+@pytest.mark.parametrize("cached", [60, 1020, 2300] if ON_GPU else [1021])
+def test_attention_has_the_same_bits_alone_and_in_a_wide_pass(model, cached):
+    heads, size = model.num_attention_heads, model.head_dim
+    if not ON_GPU:
+        heads, model.num_key_value_heads = heads // model.num_key_value_heads, 1
+    rows, queries = chain_and_blocks([cached]), randn(11, heads, size, dtype=HALF)
+    cache = randn(1, 2 * model.num_key_value_heads, 2400, size, dtype=HALF)
+    finish = Finish(None, 0.0, torch.float32)
+    wide = triton.attend(queries, rows, cache, finish, False).values
+    assert relative_error(wide, reference.attend(queries, rows, cache, finish, False).values) < 5e-3
+    for row in range(5):
+        alone = Rows(*(field[:, row : row + 1].clone() for field in rows))
+        assert torch.equal(triton.attend(queries[row : row + 1], alone, cache, finish, False).values[0], wide[row])
+
+
+def test_embed(model):
+    table = randn(model.vocab_size, model.hidden_size, dtype=HALF)
+    tokens = torch.tensor([[0, 17, model.vocab_size - 1]], device=DEVICE)
+    for weight in (table, pack_matrix(table, model.scheme, DEVICE) if model.scheme.embedding else table):
+        assert torch.equal(triton.embed(weight, tokens), reference.embed(weight, tokens))
+
+
+@pytest.mark.parametrize("vocabulary", [333, 49152, 151669])
+def test_top_token_takes_the_first_of_equals(vocabulary):
+    logits = randn(3, vocabulary) * 3
+    logits[1, [300, 301, -1]] = logits[2, -1] = 20
+    (tokens, confidence), expected = triton.top_token(logits), reference.top_token(logits)
+    assert tokens.tolist() == [int(expected[0][0]), 300, vocabulary - 1]
+    assert relative_error(confidence, expected[1]) < 1e-5
