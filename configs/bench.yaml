@@ -6,7 +6,6 @@ defaults:
 model:
   path: null # random weights at the model's shape; give a path to time real ones
 
-block_size: 8 # for random weights
 context: 512
 new_tokens: 64
 repeats: 5

@@ -1,5 +1,7 @@
 """`bitmtp-bench`: the time of a whole step in each mode."""
 
+from functools import partial
+
 from pydantic import PositiveInt
 
 from bitmtp.cli.command import run_command
@@ -10,7 +12,6 @@ from bitmtp.evaluation.settings import EngineSettings
 
 
 class BenchSettings(EngineSettings):
-    block_size: int
     context: PositiveInt
     new_tokens: PositiveInt
     repeats: PositiveInt
@@ -19,40 +20,33 @@ class BenchSettings(EngineSettings):
 def run(settings: BenchSettings) -> None:
     import torch
 
-    from bitmtp.devices import describe_device
+    from bitmtp.devices import describe_device, pick_device
     from bitmtp.engine.engine import Engine
-    from bitmtp.evaluation.benchmark import benchmarked_modes, time_mode
+    from bitmtp.evaluation.benchmark import time_steps
     from bitmtp.models.architecture import Architecture
     from bitmtp.models.model import new_quantization, random_model
 
-    chosen = settings.model
+    chosen, device = settings.model, pick_device(settings.device)
     if chosen.path:
         model = open_checkpoint(chosen.path, chosen).model
     elif chosen.shape:
         architecture = Architecture.from_dict(chosen.shape)
-        model = random_model(architecture, new_quantization(architecture, chosen), settings.block_size)
+        model = random_model(architecture, new_quantization(architecture, chosen))
     else:
         raise BitMTPError("name a model config that has a shape, or pass model.path=FOLDER")
-    engine = Engine(model, None, settings.device, settings.dtype)
     print(
-        f"{chosen.path or 'Random weights'}, {model.architecture.parameters / 1e6:,.0f}M parameters, on "
-        f"{describe_device(engine.device)}; batch 1, {settings.context} tokens of context"
+        f"{chosen.path or 'Random weights'}, {model.architecture.parameters / 1e6:,.1f}M parameters, on "
+        f"{describe_device(device)}; batch 1, {settings.context} tokens of context",
+        flush=True,
     )
-    table = [["decode", "rows", "step, ms", "steps/s"]]
-    for mode in benchmarked_modes(engine):
-        timing = time_mode(engine, mode, settings.context, settings.new_tokens, settings.repeats)
-        table.append(
-            [
-                mode.name,
-                str(timing.rows),
-                f"{timing.step_seconds * 1e3:.3f}",
-                f"{1 / timing.step_seconds:,.1f}",
-            ]
-        )
-    print(markdown_table(table))
-    print(f"Prefill: {timing.prefill_seconds * 1e3:.1f} ms")
-    if engine.device.type == "cuda":
-        print(f"Peak GPU memory in tensors: {torch.cuda.max_memory_allocated(engine.device) / 1e9:.2f} GB")
+    load = partial(Engine, device=device, dtype=settings.dtype)
+    timings = list(time_steps(model, load, settings.context, settings.new_tokens, settings.repeats))
+    rows = [[t.mode, str(t.block_size), str(t.rows), f"{t.step_seconds * 1e3:.3f}"] for t in timings]
+    print(markdown_table([["decode", "block size", "rows", "step, ms"], *rows]))
+    plain = timings[0]
+    print(f"Plain decoding: {1 / plain.step_seconds:,.1f} tok/s. Prefill: {plain.prefill_seconds * 1e3:,.1f} ms")
+    if device.type == "cuda":
+        print(f"Peak GPU memory in tensors: {torch.cuda.max_memory_allocated(device) / 1e9:.2f} GB")
 
 
 def main() -> None:

@@ -1,14 +1,17 @@
 """`bitmtp-export`: write a packed folder or a GGUF file."""
 
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from bitmtp.cli.command import run_command
 from bitmtp.cli.models import choose_model, open_checkpoint
 from bitmtp.errors import BitMTPError
-from bitmtp.files import require_unused
+from bitmtp.files import require_unused, staged
 from bitmtp.models.source import ModelSettings
 from bitmtp.schema import Schema
+
+if TYPE_CHECKING:
+    from bitmtp.models.checkpoint import Checkpoint
 
 
 class ExportSettings(Schema):
@@ -19,27 +22,35 @@ class ExportSettings(Schema):
 
 
 def run(settings: ExportSettings) -> None:
-    out = settings.out
-    as_gguf = settings.format == "gguf" if settings.format else out.suffix == ".gguf"
+    out, one_file = settings.out, settings.out.suffix == ".gguf"
     require_unused(out)
-    if as_gguf and out.is_dir():
-        raise BitMTPError(f"{out} is a folder; for a GGUF, out= names the file")
+    if one_file and settings.format == "packed":
+        raise BitMTPError(f"format=packed writes a folder, but {out} names a GGUF file")
     path, announcement = choose_model(settings.model)
     print(announcement, flush=True)
     checkpoint = open_checkpoint(path, settings.model)
     from bitmtp.devices import pick_device
-    from bitmtp.models.checkpoint import licence_files, save_model
+    from bitmtp.models.checkpoint import copy_licences, save_model
+
+    if one_file:
+        _write_gguf(checkpoint, out, settings)
+    elif settings.format == "gguf":
+        with staged(out) as draft:
+            _write_gguf(checkpoint, draft / "model.gguf", settings)
+            copy_licences(checkpoint.source.folder, draft)
+    else:
+        save_model(checkpoint.model, checkpoint.chat(), out, "packed", checkpoint.source.folder, pick_device(None))
+    size = sum(file.stat().st_size for file in ([out] if one_file else out.iterdir()))
+    print(f"Wrote {out}: {size / 1e6:,.1f} MB, {8 * size / checkpoint.model.architecture.parameters:.2f} bits a weight")
+
+
+def _write_gguf(checkpoint: "Checkpoint", path: Path, settings: ExportSettings) -> None:
+    from bitmtp.models.checkpoint import licence_files
     from bitmtp.models.gguf import save_gguf
 
-    model, source = checkpoint.model, checkpoint.source.folder
-    if as_gguf:
-        licences = "\n\n".join(file.read_text(errors="replace") for file in licence_files(source))
-        if error := save_gguf(model, checkpoint.chat(), out, settings.gguf_type, licences):
-            print(f"GGUF holds scales as fp16, which moved weights by up to {error:.1e} of their matrix's largest")
-    else:
-        save_model(model, checkpoint.chat(), out, "packed", source, pick_device("cpu"))
-    size = sum(file.stat().st_size for file in ([out] if as_gguf else out.glob("*.safetensors")))
-    print(f"Wrote {out}: {size / 1e6:,.1f} MB, {8 * size / model.architecture.parameters:.2f} bits a weight")
+    licences = "\n\n".join(file.read_text("utf-8", "replace") for file in licence_files(checkpoint.source.folder))
+    if error := save_gguf(checkpoint.model, checkpoint.chat(), path, settings.gguf_type, licences):
+        print(f"GGUF holds scales as fp16, which moved weights by up to {error:.1e} of their matrix's largest")
 
 
 def main() -> None:

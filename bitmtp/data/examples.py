@@ -54,6 +54,8 @@ def _example(record: dict[str, Any], chat: Chat, max_length: int) -> dict[str, A
     if not any(in_reply[1:]):
         return unusable("without a reply")
     length = len(ids) - in_reply[::-1].index(True)  # what follows the last reply teaches nothing
+    if ids[length - 1] not in chat.eos_ids:
+        return unusable("where the chat template does not end the reply with an EOS token")
     if length > max_length:  # a cut reply would teach the model not to end its turn
         return unusable(f"longer than {max_length} tokens")
     return {"ids": ids[:length], "in_reply": in_reply[:length], "fault": ""}

@@ -1,5 +1,8 @@
-"""Reading conversations through `datasets`."""
+"""Reading conversations into a `datasets.Dataset`."""
 
+import gzip
+import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,9 @@ from bitmtp.errors import BitMTPError, one_line
 from bitmtp.models.chat import Message
 from bitmtp.models.source import looks_like_hub_id
 
+Record = dict[str, Any]
+SUFFIXES = (".json", ".jsonl", ".gz", ".parquet")
+AS_TEXT = "record_as_json"  # the one column of a JSON file's data set
 # Columns that hold a single exchange. Alpaca's `input` joins its instruction.
 EXCHANGES = (
     ("question", "answer"),
@@ -27,39 +33,75 @@ def load_records(settings: DataSettings) -> Dataset:
     if path == EMBEDDED:
         return Dataset.from_list([{"question": s.question, "answer": s.solution} for s in stories("train")])
     file = Path(path).expanduser()
-    if not file.is_file() and (file.suffix in (".json", ".jsonl", ".gz", ".parquet") or not looks_like_hub_id(path)):
+    if not file.is_file() and (file.suffix in SUFFIXES or not looks_like_hub_id(path)):
         raise BitMTPError(f"data path {path} is not a file")
     try:
         if not file.is_file():
             records = load_dataset(path, settings.name, split=settings.split)
-        else:  # unlike load_dataset, these leave the network alone
-            records = (Dataset.from_parquet if file.suffix == ".parquet" else Dataset.from_json)(str(file))
+        elif file.suffix == ".parquet":
+            records = Dataset.from_parquet(str(file))
+        else:
+            version = file.stat().st_ctime_ns, file.stat().st_size
+            records = Dataset.from_generator(_json_records, gen_kwargs={"file": file.resolve(), "version": version})
+        columns = list(_fields(records[0]))
     except Exception as error:  # each format and transport has its own
         raise BitMTPError(
-            f"cannot read {path} ({one_line(error.__cause__ or error)[:200]}); "
+            f"cannot read {path}: {one_line(error.__cause__ or error)[:200]}. "
             "data.path takes a JSON, JSONL or Parquet file, or a Hub id"
         ) from error
-    columns = set(records.column_names)
-    if "messages" not in columns and not any(columns >= set(pair) for pair in EXCHANGES):
+    if "messages" not in columns and not any(set(columns) >= set(pair) for pair in EXCHANGES):
         known = ", ".join("/".join(pair) for pair in EXCHANGES)
-        raise BitMTPError(f"{path} has the columns {records.column_names}; expected messages, or {known}")
+        raise BitMTPError(f"{path} has the columns {columns}; expected messages, or {known}")
     return records
 
 
-def conversation(record: dict[str, Any]) -> list[Message]:
-    """A record's chat messages; none if they are incomplete."""
-    if isinstance(record.get("messages"), list):
-        # Arrow gives every message the keys of all others, with nulls.
-        messages = [{k: v for k, v in m.items() if v is not None} for m in record["messages"] if isinstance(m, dict)]
-        whole = len(messages) == len(record["messages"]) and all(
-            "role" in message and isinstance(message.get("content"), str) for message in messages
-        )
-        return messages if whole else []
+def conversation(record: Record) -> list[Message]:
+    """A record's chat messages; none if any is missing or is not text."""
+    fields = _fields(record)
+    messages = fields.get("messages")
     for asked, answered in EXCHANGES:
-        if record.get(asked) is not None and record.get(answered) is not None:
-            prompt = f"{record[asked]}\n\n{record['input']}" if record.get("input") else str(record[asked])
-            return [
-                {"role": "user", "content": prompt},
-                {"role": "assistant", "content": str(record[answered])},
-            ]
-    return []
+        if messages is None and asked in fields and answered in fields:
+            prompt = _text(fields[asked])
+            if prompt is not None and fields.get("input"):
+                prompt += f"\n\n{fields['input']}"
+            messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": _text(fields[answered])}]
+    if not isinstance(messages, list) or not all(
+        isinstance(m, dict) and isinstance(m.get("role"), str) and isinstance(m.get("content"), str) for m in messages
+    ):
+        return []
+    # Arrow gives every message the keys of all others, with nulls.
+    return [{key: value for key, value in message.items() if value is not None} for message in messages]
+
+
+def _json_records(file: Path, version: object) -> Iterator[dict[str, str]]:
+    """Records stay JSON text, since Arrow would rewrite strings that look like dates. `version` keys the cache."""
+    with (gzip.open if file.suffix == ".gz" else open)(file, "rt", encoding="utf-8-sig") as lines:
+        is_array = lines.read(4096).lstrip().startswith("[")
+        lines.seek(0)
+        texts = map(json.dumps, json.load(lines)) if is_array else lines
+        records = 0
+        for number, text in enumerate(texts, 1):
+            if text.strip():
+                _check_object(text, f"{'record' if is_array else 'line'} {number}")
+                records += 1
+                yield {AS_TEXT: text}
+    if not records:
+        raise BitMTPError("it has no records")
+
+
+def _check_object(text: str, place: str) -> None:
+    try:
+        record = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise BitMTPError(f"{place} is not JSON ({error.msg})") from None
+    if not isinstance(record, dict):
+        raise BitMTPError(f"{place} is not a JSON object")
+
+
+def _fields(record: Record) -> Record:
+    return json.loads(record[AS_TEXT]) if AS_TEXT in record else record
+
+
+def _text(value: object) -> str | None:
+    """An answer may well be saved as a number."""
+    return str(value) if isinstance(value, str | int | float) else None

@@ -20,7 +20,8 @@ def stories(split: Literal["train", "test"]) -> list[Story]:
     rng = random.Random(split)
     found: dict[str, Story] = {}
     while len(found) < SIZES[split]:
-        story = rng.choice((_gain_then_loss, _together, _boxes))(rng, *rng.sample(NAMES, 2), rng.choice(THINGS))
+        tell, (name, friend) = rng.choice((_gain_then_loss, _together, _boxes)), rng.sample(NAMES, 2)
+        story = tell(rng, name, friend, rng.choice(THINGS))
         if (zlib.crc32(story.question.encode()) % 10 == 0) == (split == "test"):
             found[story.question] = story
     return list(found.values())

@@ -1,5 +1,6 @@
 """Text and conversations to token ids, in the same way for training, evaluation and generation."""
 
+import re
 from collections.abc import Iterable, Sequence
 from os.path import commonprefix
 from pathlib import Path
@@ -27,6 +28,9 @@ class Chat:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.eos_ids = tuple(id_ for id_ in dict.fromkeys([*eos_ids, tokenizer.eos_token_id]) if id_ is not None)
+        self._end_of_turn = "|".join(
+            rf"\s*{re.escape(eos)}" for eos in map(self.backend.id_to_token, self.eos_ids) if eos
+        )
         # What the tokenizer puts before any text: BOS, or nothing.
         self.opening = [id_ for id_ in self.backend.encode("").ids[:1] if id_ == tokenizer.bos_token_id]
 
@@ -93,9 +97,8 @@ class Chat:
         """Where a reply and its end-of-turn lie. Comparing renderings works for any template."""
         start = len(commonprefix([text, text_with_stand_in]))
         after = commonprefix([text[start:][::-1], text_with_stand_in[start:][::-1]])[::-1]
-        markers = filter(None, map(self.backend.id_to_token, self.eos_ids))
-        closing = min((after.index(eos) + len(eos) for eos in markers if eos in after), default=0)
-        return start, len(text) - len(after) + closing
+        end_of_turn = re.match(self._end_of_turn, after)
+        return start, len(text) - len(after) + (end_of_turn.end() if end_of_turn else 0)
 
     def _render(self, messages: Sequence[Message], await_reply: bool) -> str:
         if not self.tokenizer.chat_template:

@@ -61,7 +61,8 @@ class Checkpoint:
         scheme = self.form.scheme if self.form else None
         if scheme and int8_activations is not None:
             scheme = scheme.model_copy(update={"int8_activations": int8_activations})
-        origin = marker.origin if marker else Origin(name=source.name, revision=source.revision)
+        name = source.name if source.revision else source.folder.resolve().name  # shared models carry no local path
+        origin = marker.origin if marker else Origin(name=name, revision=source.revision)
         self.model = Model(architecture, scheme, drafting, _eos_ids(source.folder, config), origin, self._weights)
         self._shapes = architecture.shapes()
         self._repeats_head = HEAD in self.shards.entries and HEAD not in self._shapes
@@ -115,9 +116,7 @@ def save_model(
     model: Model, chat: Chat, folder: Path, storage: Storage, licences_from: Path | None, device: torch.device
 ) -> None:
     """Write a ternary model's folder, replacing `folder` only once the new one is whole."""
-    if model.quantization is None:
-        raise BitMTPError("this is a float model: train it first, since rounding alone would destroy it")
-    marker = Marker(storage=storage, quantization=model.quantization, drafting=model.drafting, origin=model.origin)
+    marker = Marker(storage=storage, quantization=model.require_ternary(), drafting=model.drafting, origin=model.origin)
     config = model.architecture.config
     # Only float32 holds both the norms and the scales without rounding either.
     extra = {
@@ -131,8 +130,12 @@ def save_model(
         write_json(draft / "config.json", config.to_dict() | extra)
         write_json(draft / "generation_config.json", {"eos_token_id": list(chat.eos_ids)})
         chat.tokenizer.save_pretrained(draft)
-        for file in licence_files(licences_from):
-            shutil.copyfile(file, draft / file.name)
+        copy_licences(licences_from, draft)
+
+
+def copy_licences(source: Path | None, target: Path) -> None:
+    for file in licence_files(source):
+        shutil.copyfile(file, target / file.name)
 
 
 def licence_files(folder: Path | None) -> list[Path]:

@@ -18,7 +18,7 @@ from bitmtp.quant.ternary import read_grid, ternarize
 
 PROBE, PROBE_ROWS = layer_tensor(0, "mlp.down_proj"), 256
 AUTHORS_KEYS = ("block_size", "text_mask_token_id", "causal_attn")
-AUTHORS_NAMES = re.compile(r"BitMTP-Bonsai-[\d.]+B-(SFT|D\d+)", re.IGNORECASE)
+AUTHORS_NAMES = re.compile(r"BitMTP-Bonsai-[\d.]+B-(SFT|D\d+)(/snapshots/\w+)?$", re.IGNORECASE)
 BONSAI_VOCABULARY = 151_669  # Qwen3's own models have 151,936 rows
 NEAR_GRID_ERROR = 0.4  # absmax leaves a relative error of 0.5 on uniform weights and 0.8 on bell-shaped ones
 
@@ -34,7 +34,9 @@ def authors_drafting(source: Source, config: dict[str, Any]) -> Drafting | None:
         return None
     if not stated.get("causal_attn", True):
         raise BitMTPError("causal_attn=false (blocks that attend both ways) is not implemented")
-    return Drafting(block_size=stated.get("block_size"), mask_token_id=stated["text_mask_token_id"])
+    return Drafting.model_validate(
+        {"block_size": stated.get("block_size"), "mask_token_id": stated["text_mask_token_id"]}
+    )
 
 
 def detect_form(
@@ -52,7 +54,7 @@ def detect_form(
     def bonsai(group_size: int, embedding: bool = True) -> Quantization:
         return _scheme("absmax", group_size, sample.dtype, embedding)
 
-    named = AUTHORS_NAMES.search(f"{source.name} {source.folder.resolve().name}")
+    named = AUTHORS_NAMES.search(source.folder.resolve().as_posix())
     if kind == "latent" or named or authors_drafting(source, config):
         return Latent(bonsai(architecture.largest_group_size()))
     for group_size in architecture.group_sizes():
@@ -102,7 +104,9 @@ def _bitnet_form(stated: dict[str, Any], architecture: Architecture, shards: Sha
 def _scheme(rule: str, group_size: int, dtype: torch.dtype, embedding: bool) -> Quantization:
     """Scales keep the file's own type, so they are never rounded."""
     scale_dtype = str(dtype).removeprefix("torch.")
-    return Quantization(rule=rule, group_size=group_size, scale_dtype=scale_dtype, embedding=embedding)
+    return Quantization.model_validate(
+        {"rule": rule, "group_size": group_size, "scale_dtype": scale_dtype, "embedding": embedding}
+    )
 
 
 def _near_grid(weights: Tensor, scheme: Quantization) -> bool:

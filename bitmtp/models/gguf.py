@@ -37,8 +37,7 @@ def save_gguf(model: Model, chat: Chat, path: Path, block_type: BlockType, licen
     That is zero unless a scale does not fit the fp16 in which both block types store it.
     """
     config = model.architecture.config
-    if model.quantization is None:
-        raise BitMTPError("this is a float model: train it first, since rounding alone would destroy it")
+    model.require_ternary()
     if config.model_type not in ARCHITECTURES or config.hidden_act != "silu":
         raise BitMTPError(f"GGUF export covers Llama and Qwen3 with SiLU; use format=packed for {config.model_type}")
     family = ARCHITECTURES[config.model_type]

@@ -49,6 +49,11 @@ class Model:
         if self.drafting and self.drafting.mask_token_id >= self.architecture.config.vocab_size:
             raise BitMTPError(f"mask token {self.drafting.mask_token_id} is outside the model's vocabulary")
 
+    def require_ternary(self) -> Quantization:
+        if self.quantization is None:
+            raise BitMTPError("this is a float model: train it first, since rounding alone would destroy it")
+        return self.quantization
+
 
 def new_quantization(architecture: Architecture, settings: ModelSettings) -> Quantization:
     """The quantiser for weights that have none yet, float or random, where the settings leave it open."""
@@ -77,15 +82,20 @@ def pack_matrix(
     )
 
 
-def random_model(architecture: Architecture, scheme: Quantization, block_size: int) -> Model:
+def random_model(architecture: Architecture, scheme: Quantization) -> Model:
     """Untrained weights at an architecture's true shapes, for timing. It never stops on its own."""
-    drafting = Drafting(block_size=block_size, mask_token_id=0)
-    return Model(architecture, scheme, drafting, (), None, partial(_random_weights, architecture, scheme))
+    return Model(architecture, scheme, None, (), None, partial(_random_weights, architecture, scheme))
 
 
 def _random_weights(architecture: Architecture, scheme: Quantization, device: torch.device) -> Weights:
     generator = torch.Generator(device).manual_seed(0)
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(0, 0.02, generator=generator)
+
     for name, shape in architecture.shapes().items():
-        tensor = torch.empty(shape, dtype=torch.bfloat16, device=device)
-        tensor.normal_(1.0 if len(shape) == 1 else 0.0, 0.02, generator=generator)
-        yield name, pack_matrix(tensor, scheme, device) if scheme.covers(name) else tensor
+        if scheme.covers(name):  # in slabs, so that a benchmark's peak memory is the model's
+            counts = [len(range(shape[0])[rows]) for rows in slabs(shape)]
+            yield name, PackedMatrix.stack([pack_matrix(normal(count, shape[1]), scheme, device) for count in counts])
+        else:
+            yield name, normal(*shape).add_(len(shape) == 1)  # norm gains lie around one

@@ -11,7 +11,7 @@ from bitmtp.errors import BitMTPError, one_line
 from bitmtp.schema import Schema
 
 HUB_TIMEOUT_SECONDS = 4
-LICENCE_FILES = ["LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*"]
+LICENCE_FILES = ["LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "USE_POLICY*"]
 HUB_FILES = ["*.json", "*.jinja", "*.safetensors", *LICENCE_FILES]  # no pickles, no code
 MODEL_FOLDER = "model"  # within a training run
 
@@ -60,7 +60,9 @@ def looks_like_hub_id(name: str) -> bool:
 def _download(repository: str, revision: str | None) -> Path:
     def snapshot(offline: bool) -> Path:
         return Path(
-            snapshot_download(repository, revision=revision, allow_patterns=HUB_FILES, local_files_only=offline)
+            snapshot_download(
+                repository, revision=revision, allow_patterns=HUB_FILES, ignore_patterns="*/*", local_files_only=offline
+            )
         )
 
     try:

@@ -1,7 +1,9 @@
 """What happens between steps: metrics, progress and checkpoints."""
 
 import logging
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -19,7 +21,7 @@ from bitmtp.training.trainee import Trainee
 
 log = logging.getLogger(__name__)
 WATCHED_ROWS = 256  # of each matrix, for the flip rate
-TIMED_STEPS = 3  # after the first, for the expected time
+TIMED_STEPS = 5  # for the expected time; their median ignores warm-up
 
 
 class Metrics(Callback):
@@ -31,7 +33,7 @@ class Metrics(Callback):
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self.bar = tqdm(total=trainer.max_steps, initial=trainer.global_step, desc="Training", mininterval=1)
-        self.first_step, self.codes = trainer.global_step + 1, self._watched_codes()
+        self.codes, self.first_times = self._watched_codes(), [perf_counter()]
         self._open_window()
 
     def on_train_batch_end(
@@ -40,12 +42,8 @@ class Metrics(Callback):
         step = trainer.global_step
         self.tallies.append(outputs["tally"])
         self.rows += batch.rows
-        if step == self.first_step:
-            self.warmed_up = perf_counter()
-        elif step == self.first_step + TIMED_STEPS:
-            seconds = (perf_counter() - self.warmed_up) / TIMED_STEPS * (trainer.max_steps - step)
-            self.bar.clear()
-            log.info(f"Expected time: {tqdm.format_interval(seconds)}")
+        if len(self.first_times) <= TIMED_STEPS:
+            self._estimate_time(trainer.max_steps - step)
         if step % self.every == 0 or step == trainer.max_steps:
             self.latest = self._close_window() | {
                 key: float(outputs[key]) for key in ("gradient_norm", "learning_rate")
@@ -59,6 +57,13 @@ class Metrics(Callback):
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self.bar.close()
+
+    def _estimate_time(self, steps_left: int) -> None:
+        self.first_times.append(perf_counter())
+        if len(self.first_times) > TIMED_STEPS:
+            step_seconds = median(end - start for start, end in pairwise(self.first_times))
+            self.bar.clear()
+            log.info(f"Expected time: {tqdm.format_interval(step_seconds * steps_left)}")
 
     def _open_window(self) -> None:
         self.tallies: list[Tensor] = []

@@ -1,17 +1,12 @@
 """A training run's folder: run.json, the model, and the resume checkpoint with latents and optimiser state."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from bitmtp.errors import BitMTPError, one_line
+from bitmtp.errors import BitMTPError
 from bitmtp.files import check_version, read_json, require_unused, write_json
 from bitmtp.models.source import MODEL_FOLDER
 from bitmtp.training.settings import TrainSettings
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from bitmtp.models.checkpoint import Checkpoint
 
 FORMAT_VERSION = 1
 RECORD, RESUME = "run.json", "resume.ckpt"
@@ -41,29 +36,15 @@ def record_run(settings: TrainSettings, finished: bool, **facts: Any) -> None:
     if finished:
         FINISHED_RUNS.parent.mkdir(exist_ok=True)
         with FINISHED_RUNS.open("a") as file:
-            print(settings.out.resolve(), file=file)
+            print(settings.out, file=file)
 
 
 def newest_finished_model() -> Path | None:
     runs = FINISHED_RUNS.read_text().splitlines() if FINISHED_RUNS.exists() else []
-    models = (Path(run, MODEL_FOLDER) for run in reversed(runs))
-    return next((model for model in models if model.is_dir() and read_json(model.parent / RECORD)["finished"]), None)
-
-
-def latents_beside(checkpoint: "Checkpoint") -> "dict[str, Tensor] | None":
-    """The latents of the run that wrote this model folder, if it still has them."""
-    import torch
-
-    folder = checkpoint.source.folder.resolve()
-    path = folder.parent / RESUME
-    if folder.name != MODEL_FOLDER or not path.is_file():
-        return None
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:  # the archive reader and the unpickler each have their own
-        raise BitMTPError(f"{path} is damaged: {one_line(error)[:200]}") from error
-    check_version(saved, FORMAT_VERSION, path)
-    return {name.removeprefix("network."): tensor for name, tensor in saved["state_dict"].items()}
+    for run in map(Path, reversed(runs)):  # some may have been deleted or begun anew since
+        if (run / RECORD).is_file() and read_json(run / RECORD)["finished"]:
+            return run / MODEL_FOLDER
+    return None
 
 
 def _described(settings: TrainSettings) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import math
 import torch
 from datasets import Dataset
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
+from lightning.pytorch.loggers import Logger
 
 from bitmtp.data.examples import tokenize
 from bitmtp.data.records import conversation, load_records
@@ -16,7 +16,9 @@ from bitmtp.devices import describe_device, pick_device
 from bitmtp.models.checkpoint import Checkpoint
 from bitmtp.models.source import MODEL_FOLDER, Source
 from bitmtp.training.callbacks import Checkpoints, Metrics
+from bitmtp.training.loggers import open_logger
 from bitmtp.training.module import Schedule, TernaryModule
+from bitmtp.training.resume import read_progress
 from bitmtp.training.runs import RESUME, record_run
 from bitmtp.training.settings import TrainerSettings, TrainSettings
 from bitmtp.training.trainee import Trainee, from_checkpoint, from_scratch
@@ -38,7 +40,7 @@ def train(settings: TrainSettings, source: Source | None) -> None:
         trainee = from_checkpoint(checkpoint, settings.model, settings.objective, options.latent_spread, device)
     else:
         sample = records.take(min(len(records), TOKENIZER_RECORDS))
-        texts = (text for record in sample for message in conversation(record) for text in _texts(message))
+        texts = (message[key] for record in sample for message in conversation(record) for key in ("role", "content"))
         trainee = from_scratch(settings.model, settings.objective, texts, device)
     examples = tokenize(records, trainee.chat, min(data.max_length, trainee.network.config.max_position_embeddings))
 
@@ -55,7 +57,8 @@ def train(settings: TrainSettings, source: Source | None) -> None:
 
     facts = {"steps": schedule.steps, "learning_rate": schedule.peak, "examples": len(examples)}
     record_run(settings, finished=False, **facts)
-    metrics = _fit(settings, trainee, examples, schedule, device)
+    with open_logger(settings) as logger:
+        metrics = _fit(settings, trainee, examples, schedule, device, logger)
     record_run(settings, finished=True, **facts, metrics=metrics)
     log.info(f"Saved {settings.out / MODEL_FOLDER}")
 
@@ -67,10 +70,6 @@ def _chosen_data(settings: TrainSettings) -> DataSettings:
     return settings.data.model_copy(update=default or {"path": EMBEDDED})
 
 
-def _texts(message: dict[str, str]) -> tuple[str, str]:
-    return message["role"], message["content"]
-
-
 def _schedule(options: TrainerSettings, trainee: Trainee, steps_for_epochs: int) -> Schedule:
     steps = steps_for_epochs if options.max_steps is None else options.max_steps
     # A ternary model is fine-tuned as in the paper. Other starts have all their codes yet to learn.
@@ -80,14 +79,17 @@ def _schedule(options: TrainerSettings, trainee: Trainee, steps_for_epochs: int)
 
 
 def _fit(
-    settings: TrainSettings, trainee: Trainee, examples: Dataset, schedule: Schedule, device: torch.device
+    settings: TrainSettings,
+    trainee: Trainee,
+    examples: Dataset,
+    schedule: Schedule,
+    device: torch.device,
+    logger: Logger,
 ) -> dict[str, float]:
-    options, resume = settings.trainer, settings.out / RESUME
-    done = 0
-    if resume.exists():
-        saved = torch.load(resume, map_location="cpu", weights_only=True, mmap=True)
-        trainee.network.load_state_dict({k.removeprefix("network."): v for k, v in saved["state_dict"].items()})
-        done = saved["global_step"]
+    options, done = settings.trainer, 0
+    if progress := read_progress(settings.out):
+        trainee.network.load_state_dict(progress.latents)
+        done = progress.step
         log.info(f"Resuming after step {done:,}")
     if done == schedule.steps:
         trainee.save(settings.out / MODEL_FOLDER)
@@ -98,7 +100,7 @@ def _fit(
         accelerator=device.type,
         devices=[device.index] if device.type == "cuda" else 1,
         max_steps=schedule.steps,
-        logger=_logger(settings),
+        logger=logger,
         callbacks=[
             metrics,
             Checkpoints(trainee, settings.out, options.checkpoint_every, options.keep_latents),
@@ -120,17 +122,7 @@ def _fit(
     trainer.fit(
         TernaryModule(trainee, options, schedule),
         loader,
-        ckpt_path=resume if done else None,
+        ckpt_path=settings.out / RESUME if done else None,
         weights_only=True,
     )
     return metrics.latest
-
-
-def _logger(settings: TrainSettings) -> Logger:
-    if settings.logger.name == "csv":
-        return CSVLogger(settings.out, name="logs", flush_logs_every_n_steps=1)
-    described = settings.model_dump(mode="json")
-    return WandbLogger(
-        settings.out.name, settings.out, project=settings.logger.project, offline=settings.logger.offline,
-        config=described, reinit="finish_previous",
-    )  # fmt: skip

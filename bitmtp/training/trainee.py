@@ -14,12 +14,12 @@ from bitmtp.models.chat import MASK, Chat
 from bitmtp.models.checkpoint import Checkpoint, save_model
 from bitmtp.models.forms import Latent
 from bitmtp.models.model import Drafting, Model, Origin, Weights, new_quantization, pack_matrix
-from bitmtp.models.source import ModelSettings
+from bitmtp.models.source import MODEL_FOLDER, ModelSettings
 from bitmtp.quant.latents import invent_latents
 from bitmtp.quant.packing import PackedMatrix, slabs
 from bitmtp.quant.scheme import Quantization
 from bitmtp.training.layers import swap_in_ternary_layers
-from bitmtp.training.runs import latents_beside
+from bitmtp.training.resume import read_progress
 from bitmtp.training.settings import ObjectiveSettings
 
 # Tokens that ordinary text never holds: ours, then Qwen's, Llama 3's (and BitNet's) and SmolLM2's.
@@ -86,16 +86,20 @@ def from_checkpoint(
     """A float model, a ternary one with its latents, or a ternary one whose latents we must invent."""
     model, chat = checkpoint.model, checkpoint.chat()
     scheme = model.quantization or new_quantization(model.architecture, settings)
+    for key, value in settings.quantization.items():
+        if value not in (None, getattr(scheme, key, None)):
+            raise BitMTPError(f"model.quantization.{key}={value} cannot apply: this model is already ternary")
     network = _network(model.architecture, device)
-    latents = latents_beside(checkpoint)
-    if latents is None and model.quantization and scheme.rule == "fitted":
+    folder = checkpoint.source.folder.resolve()
+    earlier_run = read_progress(folder.parent) if folder.name == MODEL_FOLDER else None
+    if not earlier_run and model.quantization and scheme.rule == "fitted":
         scheme = scheme.model_copy(update={"rule": "absmax"})  # the rule for which we can invent them
     for name, weight in model.weights(device):
         parameter = network.get_parameter(name)
         if not isinstance(weight, PackedMatrix):
             parameter.copy_(weight)
-        elif latents is not None:
-            parameter.copy_(latents[name])
+        elif earlier_run:
+            parameter.copy_(earlier_run.latents[name])
         elif isinstance(checkpoint.form, Latent):
             parameter.copy_(checkpoint.shards.read(name))
         else:
@@ -103,7 +107,7 @@ def from_checkpoint(
                 parameter[rows] = invent_latents(weight[rows].unpack(), scheme, spread)
     drafting = _drafting(objective, chat, model.drafting)
     start: Start = "ternary" if model.quantization else "float"
-    return Trainee(network, scheme, chat, drafting, start, model.origin, checkpoint.source.folder)
+    return Trainee(network, scheme, chat, drafting, start, model.origin, folder)
 
 
 def _network(architecture: Architecture, device: torch.device) -> PreTrainedModel:

@@ -12,8 +12,9 @@ from bitmtp.kernels.triton.launch import INTERPRETED, launch, let_next_start, wa
 from bitmtp.quant.packing import PackedMatrix, Weight
 
 TILE_OUT = 64
-ENOUGH_PROGRAMS = 128
+ENOUGH_PROGRAMS = 256
 MOST_PARTS = 8
+FEWEST_STEPS_IN_A_PART = 4
 MOST_PRELOADED_GROUPS = 20  # each holds four registers a thread
 DENSE_STEP = 64
 
@@ -47,7 +48,8 @@ def linear(x: Activations, weight: Weight, prefill: bool) -> Tensor:
 
 def _count_parts(outputs: int, steps: int) -> int:
     """Into how many equal parts to cut the inputs, so as to fill the GPU. Never depends on the rows."""
-    choices = [parts for parts in range(1, MOST_PARTS + 1) if steps % parts == 0]
+    most = min(MOST_PARTS, max(steps // FEWEST_STEPS_IN_A_PART, 1))
+    choices = [parts for parts in range(1, most + 1) if steps % parts == 0]
     tiles = triton.cdiv(outputs, TILE_OUT)
     return next((parts for parts in choices if parts * tiles >= ENOUGH_PROGRAMS), choices[-1])
 

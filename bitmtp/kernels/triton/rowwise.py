@@ -42,7 +42,7 @@ def empty_activations(rows: int, size: int, finish: Finish, device: torch.device
 
 
 def warps_for(size: int) -> int:
-    return min(max(triton.next_power_of_2(size) // 256, 1), 16)
+    return min(max(triton.next_power_of_2(size) // 128, 1), 32)
 
 
 @triton.jit

@@ -1,0 +1,132 @@
+"""The commands as users type them."""
+
+import json
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+from bitmtp import Engine
+from bitmtp.engine.modes import MODES, Mode
+from tests.checkpoints import bonsai
+from tests.helpers import ROOT, config, questions, train_settings, write_records
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs one in this process, and returns what it printed."""
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        import_module(f"bitmtp.cli.{name}").main()
+        return capsys.readouterr().out
+
+    return run
+
+
+def files_under(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_the_quick_start_learns_the_task_and_drafts_it(command):
+    def python(*arguments):
+        return subprocess.run([sys.executable, *arguments], check=True, capture_output=True, text=True).stdout
+
+    trained = python(ROOT / "train.py")
+    assert "0.5M parameters" in trained and "Expected time" in trained
+    evaluated = python(ROOT / "eval.py", "-m", "decode=ar,conf,spec,hybrid,fused", "out=sweep")
+    assert "newest finished training run" in evaluated.splitlines()[0]
+    ar, _, spec, _, _ = (json.loads(Path(f"sweep/{job}/results.json").read_text()) for job in range(5))
+    assert (ar["task"], ar["decode"], ar["n"], ar["tokens_per_pass"]) == ("embedded", "ar", 100, 1)
+    assert spec["score"] == ar["score"] >= 80 and spec["tokens_per_pass"] >= 2
+    (row,) = [line for line in command("report", "sweep").splitlines() if " spec " in line]
+    assert "100/100" in row and f"{spec['tokens_per_second'] / ar['tokens_per_second']:.2f}x" in row
+
+
+def test_eval_writes_a_sample_for_each_item(command, run):
+    for split in ("train", "test"):
+        write_records(f"gsm8k_{split}.jsonl")
+    command("evaluate", f"model.path={run}", "task=gsm8k", "limit=3", "max_new_tokens=5", "data_dir=.", "out=e")
+    samples = [json.loads(line) for line in Path("e/samples.jsonl").read_text().splitlines()]
+    results = json.loads(Path("e/results.json").read_text())
+    assert [len(sample["prompt"]) for sample in samples] == [9] * results["n"]
+    assert results["tokens"] == sum(sample["decoded"] for sample in samples) <= 15
+    assert (results["decode"], results["quantization"]["int8_activations"]) == ("spec", True)
+
+
+def test_generate_takes_any_text_as_the_prompt(command, run):
+    text = questions(1)[0][0]["content"] + " 'a', ${b} = [c]"
+    expected = Engine.from_pretrained(run).generate([{"role": "user", "content": text}], max_new_tokens=30).text
+    assert command("generate", f"model.path={run}", f"prompt={text}", "max_new_tokens=30") == expected + "\n"
+
+
+def test_export_keeps_logits_and_licences(command, run):
+    command("export", f"model.path={run}", "out=packed")
+    Path("packed/LICENSE").write_text("Be kind.")
+    command("export", "model.path=packed", "out=again")
+    command("export", "model.path=packed", "out=model.gguf")
+    command("export", "model.path=packed", "format=gguf", "out=folder")
+    assert files_under("folder") == {
+        Path("folder/LICENSE"): b"Be kind.",
+        Path("folder/model.gguf"): Path("model.gguf").read_bytes(),
+    }
+    assert Path("again/LICENSE").read_text() == "Be kind." and b"Be kind." in Path("model.gguf").read_bytes()
+    ids = list(range(40))
+    assert torch.equal(Engine.from_pretrained("again").logits(ids), Engine.from_pretrained(run).logits(ids))
+    assert sorted(path.name for path in Path().iterdir()) == ["again", "folder", "model.gguf", "packed"]
+
+
+def test_bench_times_every_mode_and_a_16_row_step(command):
+    printed = command("bench", "model=tiny", "context=8", "new_tokens=3", "repeats=1")
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in printed.splitlines() if "|" in line][2:]
+    assert printed.startswith("Random weights")
+    assert {row[0] for row in rows} == set(MODES) and "16" in [row[2] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("train model.path=/no/where", "/no/where is not a folder"),
+        ("train model.path=taken", "no config.json"),
+        ("train data.path=data/none.jsonl", "data/none.jsonl is not a file"),
+        ("train objective.block_size=1", "objective.block_size"),
+        ("train trainer.max_steps=many", "trainer.max_steps"),
+        ("train trainer.maxsteps=3", "trainer.maxsteps"),
+        ("train model=bonsai-2b", "bonsai-1.7b"),
+        ("train model.quantization.rule=best trainer.max_steps=1", "rule"),
+        ("train device=tpu", "device must be"),
+        ("train out=taken", "taken already holds"),
+        ("train out={run}", "already holds a finished run"),
+        ("train out==", "'='"),
+        ("evaluate model.path=plain decode=hybrid", "decode=hybrid needs drafts"),
+        ("evaluate model.path={run} decode=conf decode.threshold=2", "decode.threshold"),
+        ("evaluate model.path={run} limit=0", "limit"),
+        ("evaluate model.path={run} task=gsm8k data_dir=taken", "gsm8k_train"),
+        ("evaluate model.path={run} out=taken", "taken already holds"),
+        ("evaluate -m model.path={run} decode=ar,spec out=taken", "taken already holds"),
+        ("evaluate model=tiny", "has no weights"),
+        ("generate model.path=plain prompt=" + "x" * 600, "context of 512"),
+        ("export model.path={run}", "out"),
+        ("export model.path={run} out=taken/multirun.yaml format=gguf", "already holds"),
+        ("report taken", "no finished evaluation"),
+    ],
+)
+def test_bad_input_is_one_line_and_changes_nothing(command, run, tmp_path, arguments, cause):
+    bonsai(tmp_path / "plain")
+    Path("taken").mkdir()
+    Path("taken/multirun.yaml").write_text("mine")
+    before = files_under(tmp_path), files_under(run)
+    with pytest.raises(SystemExit) as error:
+        command(*arguments.format(run=run).split())
+    assert cause in error.value.code and "\n" not in error.value.code
+    assert (files_under(tmp_path), files_under(run)) == before
+
+
+def test_every_config_is_valid():
+    for group in ("model", "data", "objective", "trainer", "logger"):
+        for file in (ROOT / "configs" / group).glob("*.yaml"):
+            assert train_settings(f"{group}={file.stem}").seed == 0
+    assert {name: Mode(**config("eval", f"decode={name}")["decode"]) for name in MODES} == MODES

@@ -1,0 +1,74 @@
+"""GGUF files, read back by the `gguf` package and, where it is installed, run by llama.cpp."""
+
+import shutil
+import subprocess
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from bitmtp import BitMTPError, Engine
+from bitmtp.models.checkpoint import Checkpoint
+from bitmtp.models.gguf import _blocks, save_gguf
+from bitmtp.models.source import locate
+from bitmtp.quant.packing import PackedMatrix
+from bitmtp.quant.ternary import Ternary
+from tests.checkpoints import TERNARY_FORMS
+from tests.helpers import questions, relative_error
+
+
+def export(folder, path, block_type):
+    checkpoint = Checkpoint(locate(folder))
+    assert save_gguf(checkpoint.model, checkpoint.chat(), path, block_type, "") == 0
+    return path
+
+
+@pytest.mark.parametrize("form", ["bonsai-fp16", "bonsai-bf16-untied-sharded"])
+def test_q4_0_holds_every_weight_exactly(tmp_path, form):
+    oracle = TERNARY_FORMS[form](tmp_path / "source")
+    reader = gguf.GGUFReader(export(tmp_path / "source", tmp_path / "model.gguf", "q4_0"))
+    stored = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2)
+    for name, parameter in oracle.named_parameters():
+        assert np.array_equal(stored.pop(names.get_name(name, (".weight",))), parameter.detach())
+    assert not stored
+
+
+def test_q2_0_blocks_have_the_documented_bytes():
+    codes = torch.tensor([[-1, 0, 1, 1] + [0] * 123 + [-1]], dtype=torch.int8)
+    blocks = _blocks(PackedMatrix.pack(Ternary(codes, torch.tensor([[1.5]])), 128), "q2_0").numpy().tobytes()
+    assert blocks == b"\x00\x3e" + bytes([0b10100100] + [0x55] * 15) + b"\x00\x3e" + bytes([0x55] * 15 + [0b00010101])
+
+
+def test_bitnet_is_refused_and_leaves_no_file(tmp_path):
+    TERNARY_FORMS["bitnet-multiplies"](tmp_path / "source")
+    with pytest.raises(BitMTPError, match="use format=packed"):
+        export(tmp_path / "source", tmp_path / "model.gguf", "q2_0")
+    assert list(tmp_path.iterdir()) == [tmp_path / "source"]
+
+
+@pytest.mark.parametrize("block_type", ["q2_0", "q4_0"])
+@pytest.mark.parametrize("form", ["bonsai-fp16", "bonsai-bf16-untied-sharded", "llama-groups-of-64"])
+def test_llama_cpp_computes_the_engines_logits(tmp_path, form, block_type):
+    llama_cpp = pytest.importorskip("llama_cpp", reason="pip install llama-cpp-python")
+    TERNARY_FORMS[form](tmp_path / "source")
+    path = export(tmp_path / "source", tmp_path / "model.gguf", block_type)
+    theirs, ours = (
+        llama_cpp.Llama(str(path), logits_all=True, verbose=False),
+        Engine.from_pretrained(tmp_path / "source"),
+    )
+    text = " ".join(question[0]["content"] for question in questions(4)) + "<|im_end|> naïve 猫\n\n"
+    ids = ours.encode(text)
+    assert theirs.tokenize(text.encode(), special=True) == ids
+    theirs.eval(ids)
+    assert relative_error(torch.tensor(theirs.scores[: len(ids)]), ours.logits(ids)) < 0.1
+
+
+@pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp's programs on PATH")
+def test_llama_cpp_continues_a_trained_model_as_the_engine_does(run, tmp_path):
+    engine, path = Engine.from_pretrained(run), export(run, tmp_path / "model.gguf", "q4_0")
+    prompt = engine.chat.tokenizer.apply_chat_template(questions(1)[0], tokenize=False, add_generation_prompt=True)
+    options = ["-n", "5", "--temp", "0", "-no-cnv", "--no-display-prompt", "--no-warmup", "-t", "1"]
+    done = subprocess.run(["llama-completion", "-m", path, "-p", prompt, *options], capture_output=True, check=True)
+    assert done.stdout.decode().strip() == engine.generate(prompt, max_new_tokens=5).text.strip()
