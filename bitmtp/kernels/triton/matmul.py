@@ -12,9 +12,10 @@ from bitmtp.kernels.triton.launch import INTERPRETED, launch, let_next_start, wa
 from bitmtp.quant.packing import PackedMatrix, Weight
 
 TILE_OUT = 64
-ENOUGH_PROGRAMS = 256
+# How inputs are split, tuned on whole passes on an H100. A step is one group of a ternary matrix.
+ENOUGH_PROGRAMS, PLENTY_OF_PROGRAMS = 256, 1024
 MOST_PARTS = 8
-FEWEST_STEPS_IN_A_PART = 4
+SHORTEST_SPAN, LONGEST_SPAN = 4, 16  # steps in a part
 MOST_PRELOADED_GROUPS = 20  # each holds four registers a thread
 DENSE_STEP = 64
 
@@ -26,10 +27,11 @@ def linear(x: Activations, weight: Weight, prefill: bool) -> Tensor:
     parts = 1 if prefill else _count_parts(outputs, steps)
     if prefill:
         tile_rows = 64
-    elif x.scales is None:  # float products are only reproducible in one tile shape
+    elif isinstance(weight, PackedMatrix) and x.scales is not None:
+        narrowest = 8 if len(weight.scales) > 1 else 16  # with one scale a tensor, 16 measures faster
+        tile_rows = min(max(triton.next_power_of_2(rows), narrowest), 64)
+    else:  # float products are only reproducible in one tile shape
         tile_rows = 16
-    else:
-        tile_rows = min(max(triton.next_power_of_2(rows), 8), 64)
 
     out = torch.empty(parts, rows, outputs, dtype=torch.float32, device=x.values.device)
     grid = (triton.cdiv(outputs, TILE_OUT), parts, triton.cdiv(rows, tile_rows))
@@ -48,10 +50,12 @@ def linear(x: Activations, weight: Weight, prefill: bool) -> Tensor:
 
 def _count_parts(outputs: int, steps: int) -> int:
     """Into how many equal parts to cut the inputs, so as to fill the GPU. Never depends on the rows."""
-    most = min(MOST_PARTS, max(steps // FEWEST_STEPS_IN_A_PART, 1))
+    most = min(MOST_PARTS, max(steps // SHORTEST_SPAN, 1))
     choices = [parts for parts in range(1, most + 1) if steps % parts == 0]
     tiles = triton.cdiv(outputs, TILE_OUT)
-    return next((parts for parts in choices if parts * tiles >= ENOUGH_PROGRAMS), choices[-1])
+    if tiles >= PLENTY_OF_PROGRAMS:
+        return 1
+    return next((n for n in choices if n * tiles >= ENOUGH_PROGRAMS and steps // n <= LONGEST_SPAN), choices[-1])
 
 
 @triton.jit
