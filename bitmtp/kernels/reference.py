@@ -13,7 +13,9 @@ from torch import Tensor
 
 from bitmtp.kernels.operands import Activations, Finish, Rows
 from bitmtp.quant.activations import to_int8
-from bitmtp.quant.packing import PackedMatrix, Weight, slabs
+from bitmtp.quant.packing import PackedMatrix, Weight, codes_times_64, slabs
+
+CACHED_WEIGHTS = 1 << 20  # unpacked at a time, so that they stay in the processor's cache
 
 
 def embed(table: Weight, tokens: Tensor) -> Tensor:
@@ -23,9 +25,10 @@ def embed(table: Weight, tokens: Tensor) -> Tensor:
 
 def linear(x: Activations, weight: Weight, prefill: bool) -> Tensor:
     if isinstance(weight, PackedMatrix):
-        values = x.values.float() if prefill else x.values.double()
-        parts = [F.linear(values, weight[rows].unpack().dense(values.dtype)) for rows in slabs(weight.shape)]
-        out = torch.cat(parts, -1)
+        if x.scales is not None and x.values.is_cpu and not prefill:
+            out = _integer_product(x.values, weight)
+        else:
+            out = _float_product(x.values.float() if prefill else x.values.double(), weight)
     elif prefill:
         out = F.linear(x.values, weight)
     else:  # row by row: float64 would slow plain decoding, the baseline of every speed-up
@@ -86,6 +89,20 @@ def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: 
 def top_token(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's most probable token, the lowest id on a tie, and its probability."""
     return logits.argmax(-1), logits.double().softmax(-1).amax(-1).float()
+
+
+def _integer_product(codes: Tensor, weight: PackedMatrix) -> Tensor:
+    """The value of `_float_product` in float64, several times sooner for a few rows."""
+    total = codes.new_zeros(len(codes), weight.shape[0], dtype=torch.float64)
+    scales = weight.scales.expand(len(weight.codes), -1)
+    for inputs, packed, scale in zip(codes.split(weight.group_size, 1), weight.codes, scales, strict=True):
+        total.addcmul_(torch._int_mm(inputs.contiguous(), codes_times_64(packed).T), scale, value=1 / 64)
+    return total
+
+
+def _float_product(values: Tensor, weight: PackedMatrix) -> Tensor:
+    parts = (weight[rows].unpack().dense(values.dtype) for rows in slabs(weight.shape, CACHED_WEIGHTS))
+    return torch.cat([F.linear(values, part) for part in parts], -1)
 
 
 def _rms_norm(values: Tensor, gain: Tensor, eps: float) -> Tensor:

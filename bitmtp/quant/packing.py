@@ -34,9 +34,7 @@ class PackedMatrix:
         return cls(torch.cat([m.codes for m in matrices], 1), torch.cat([m.scales for m in matrices], 1))
 
     def unpack(self) -> Ternary:
-        packed = self.codes.transpose(0, 1)
-        codes = torch.stack([(packed << shift) >> 6 for shift in (6, 4, 2, 0)], dim=2)
-        return Ternary(codes.flatten(1), self.scales.T)
+        return Ternary((codes_times_64(self.codes.transpose(0, 1)) >> 6).flatten(1), self.scales.T)
 
     def __getitem__(self, rows: slice | Tensor) -> "PackedMatrix":
         return PackedMatrix(self.codes[:, rows], self.scales[:, rows])
@@ -53,7 +51,12 @@ class PackedMatrix:
 Weight = PackedMatrix | Tensor
 
 
-def slabs(shape: Sequence[int]) -> Iterator[slice]:
+def codes_times_64(packed: Tensor) -> Tensor:
+    """The bytes of a group, along the last axis, become its codes in order."""
+    return torch.cat([(packed * shifter) & -64 for shifter in (64, 16, 4, 1)], -1)
+
+
+def slabs(shape: Sequence[int], weights: int = SLAB_WEIGHTS) -> Iterator[slice]:
     """Ranges of rows that cover a matrix of this shape."""
-    step = max(1, SLAB_WEIGHTS // shape[1])
+    step = max(1, weights // shape[1])
     return (slice(start, start + step) for start in range(0, shape[0], step))

@@ -1,5 +1,6 @@
 """GGUF files, read back by the `gguf` package and, where it is installed, run by llama.cpp."""
 
+import json
 import shutil
 import subprocess
 
@@ -7,6 +8,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from transformers import Qwen2Tokenizer
 
 from bitmtp import BitMTPError, Engine
 from bitmtp.models.checkpoint import Checkpoint
@@ -39,6 +41,16 @@ def test_q2_0_blocks_have_the_documented_bytes():
     codes = torch.tensor([[-1, 0, 1, 1] + [0] * 123 + [-1]], dtype=torch.int8)
     blocks = _blocks(PackedMatrix.pack(Ternary(codes, torch.tensor([[1.5]])), 128), "q2_0").numpy().tobytes()
     assert blocks == b"\x00\x3e" + bytes([0b10100100] + [0x55] * 15) + b"\x00\x3e" + bytes([0x55] * 15 + [0b00010101])
+
+
+def test_qwens_tokenizer_is_recognised(tmp_path):
+    TERNARY_FORMS["bonsai-fp16"](tmp_path / "source")
+    learned = json.loads((tmp_path / "source/tokenizer.json").read_text())["model"]
+    Qwen2Tokenizer(vocab=learned["vocab"], merges=list(map(tuple, learned["merges"]))).save_pretrained(
+        tmp_path / "source"
+    )
+    reader = gguf.GGUFReader(export(tmp_path / "source", tmp_path / "model.gguf", "q4_0"))
+    assert reader.fields["tokenizer.ggml.pre"].contents() == "qwen2"
 
 
 def test_bitnet_is_refused_and_leaves_no_file(tmp_path):
