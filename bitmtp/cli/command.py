@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -23,29 +23,39 @@ from bitmtp.files import require_unused
 from bitmtp.schema import Schema
 
 Settings = TypeVar("Settings", bound=Schema)
+BAD_INPUT = (BitMTPError, ValidationError, HydraException, OmegaConfBaseException, OSError)
 
 
 def run_command(config_name: str, schema: type[Settings], run: Callable[[Settings], None]) -> None:
-    """Call `run` with the checked settings of each job on the command line."""
+    """Call `run` with the checked settings of each job. A sweep carries on past bad input, then fails."""
+    failed_jobs: dict[str, list[str]] = {}
 
     def job(config: DictConfig) -> None:
-        if "out" in config and HydraConfig.get().mode == RunMode.MULTIRUN:
-            config.out = HydraConfig.get().runtime.output_dir
-        with plain_errors():  # here too, since Hydra's sweeper would carry on past a job's error
+        hydra_config = HydraConfig.get()
+        in_sweep = hydra_config.mode == RunMode.MULTIRUN
+        if in_sweep and "out" in config:
+            config.out = hydra_config.runtime.output_dir
+        try:
             run(schema.model_validate(OmegaConf.to_container(config, resolve=True, throw_on_missing=True)))
+        except BAD_INPUT as error:
+            if not in_sweep:
+                _exit_with(error)  # raised, it would get a second line from Hydra
+            failed_jobs.setdefault(one_line(error), []).append(str(hydra_config.job.num))
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves errors to us
     _quieten_libraries()
     with plain_errors():
         hydra.main(config_path="pkg://bitmtp.configs", config_name=config_name, version_base="1.3")(job)()
+        if failed_jobs:
+            raise BitMTPError("; ".join(f"job {', '.join(jobs)}: {cause}" for cause, jobs in failed_jobs.items()))
 
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
     try:
         yield
-    except (BitMTPError, ValidationError, HydraException, OmegaConfBaseException, OSError) as error:
-        sys.exit(f"error: {one_line(error).partition(' Config search path:')[0]}")
+    except BAD_INPUT as error:
+        _exit_with(error)
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -56,6 +66,10 @@ class GuardSweepFolder(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         with plain_errors():
             require_unused(Path(config.hydra.sweep.dir))
+
+
+def _exit_with(error: Exception) -> NoReturn:
+    sys.exit(f"error: {one_line(error).partition(' Config search path:')[0]}")
 
 
 def _quieten_libraries() -> None:

@@ -44,7 +44,7 @@ def _example(record: dict[str, Any], chat: Chat, max_length: int) -> dict[str, A
 
     messages = conversation(record)
     if not messages:
-        return unusable("with a message that is missing or not text")
+        return unusable("with a message that lacks text or a known role")
     if not any(message["role"] == "assistant" and message["content"].strip() for message in messages):
         return unusable("without a reply")
     try:

@@ -16,6 +16,7 @@ from bitmtp.models.source import looks_like_hub_id
 
 Record = dict[str, Any]
 SUFFIXES = (".json", ".jsonl", ".gz", ".parquet")
+ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 AS_TEXT = "record_as_json"  # the one column of a JSON file's data set
 # Columns that hold a single exchange. Alpaca's `input` joins its instruction.
 EXCHANGES = (
@@ -43,7 +44,7 @@ def load_records(settings: DataSettings) -> Dataset:
         else:
             version = file.stat().st_ctime_ns, file.stat().st_size
             records = Dataset.from_generator(_json_records, gen_kwargs={"file": file.resolve(), "version": version})
-        columns = list(_fields(records[0]))
+        columns = sorted({key for record in records.take(min(len(records), 100)) for key in _fields(record)})
     except Exception as error:  # each format and transport has its own
         raise BitMTPError(
             f"cannot read {path}: {one_line(error.__cause__ or error)[:200]}. "
@@ -56,7 +57,7 @@ def load_records(settings: DataSettings) -> Dataset:
 
 
 def conversation(record: Record) -> list[Message]:
-    """A record's chat messages; none if any is missing or is not text."""
+    """A record's chat messages; none if any lacks text or a known role."""
     fields = _fields(record)
     messages = fields.get("messages")
     for asked, answered in EXCHANGES:
@@ -65,12 +66,15 @@ def conversation(record: Record) -> list[Message]:
             if prompt is not None and fields.get("input"):
                 prompt += f"\n\n{fields['input']}"
             messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": _text(fields[answered])}]
-    if not isinstance(messages, list) or not all(
-        isinstance(m, dict) and isinstance(m.get("role"), str) and isinstance(m.get("content"), str) for m in messages
-    ):
+    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         return []
     # Arrow gives every message the keys of all others, with nulls.
-    return [{key: value for key, value in message.items() if value is not None} for message in messages]
+    messages = [{key: value for key, value in message.items() if value is not None} for message in messages]
+    for message in messages:
+        message["role"] = str(message.get("role")).strip().lower()
+        if message["role"] not in ROLES or not isinstance(message.get("content"), str):
+            return []
+    return messages
 
 
 def _json_records(file: Path, version: object) -> Iterator[dict[str, str]]:

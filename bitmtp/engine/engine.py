@@ -196,11 +196,7 @@ class Engine:
     @contextmanager
     def _turn(self, request: object | None = None) -> Iterator[object]:
         """Use of the one state and cache, for a new request or for one that no other has displaced."""
-        with (
-            self._lock,
-            torch.no_grad(),
-            torch.cuda.device(self.device if self.device.type == "cuda" else -1),
-        ):
+        with self._lock, torch.no_grad(), torch.cuda.device(self.device if self.device.type == "cuda" else -1):
             if request is None:
                 self._request = object()
             elif request is not self._request:

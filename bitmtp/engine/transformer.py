@@ -66,13 +66,7 @@ class Transformer:
         self.before_head = before(self.head, FINAL_NORM)
 
     def new_cache(self, batch: int, slots: int) -> Cache:
-        shape = (
-            len(self.layers),
-            batch,
-            2 * self.config.num_key_value_heads,
-            slots,
-            self.architecture.head_size,
-        )
+        shape = (len(self.layers), batch, 2 * self.config.num_key_value_heads, slots, self.architecture.head_size)
         layers = torch.zeros(shape, dtype=self.dtype, device=self.device)
         return Cache(layers, self.architecture.rotary_table(slots).to(self.device))
 

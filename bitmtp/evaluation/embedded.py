@@ -11,12 +11,7 @@ from bitmtp.evaluation.task import Item, Task
 class EmbeddedTask(Task):
     def items(self, limit: int | None, data_dir: Path | None) -> list[Item]:
         return [
-            Item(
-                [{"role": "user", "content": story.question}],
-                story.solution,
-                [],
-                partial(_score, story.answer),
-            )
+            Item([{"role": "user", "content": story.question}], story.solution, [], partial(_score, story.answer))
             for story in stories("test")[:limit]
         ]
 

@@ -71,10 +71,7 @@ class Architecture:
         """Every tensor of the model. A tied head is not one."""
         config = self.config
         hidden, inner = config.hidden_size, config.intermediate_size
-        queries, keys = (
-            config.num_attention_heads * self.head_size,
-            config.num_key_value_heads * self.head_size,
-        )
+        queries, keys = (config.num_attention_heads * self.head_size, config.num_key_value_heads * self.head_size)
         layer: dict[str, tuple[int, ...]] = {
             "input_layernorm": (hidden,),
             "self_attn.q_proj": (queries, hidden),

@@ -14,6 +14,8 @@ from bitmtp.errors import BitMTPError, one_line
 Message = dict[str, Any]
 
 SPECIAL = TURN_END, TURN_START, MASK = "<|im_end|>", "<|im_start|>", "<|mask|>"
+# Preferred as the mask: ours, then the BitMTP authors' choice for Bonsai, then free ones of BitNet and SmolLM2.
+KNOWN_SPARES = (MASK, "<|vision_pad|>", "<|reserved_special_token_0|>", "<empty_output>")
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -59,6 +61,20 @@ class Chat:
         )
         backend.train_from_iterator(texts, trainer)
         return cls(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=TURN_END, chat_template=CHATML))
+
+    def spare_token(self) -> int:
+        """The id of a special token that conversations do not use. If there is none, the vocabulary gains one."""
+        in_use = [*self.eos_ids, self.tokenizer.bos_token_id]
+        unused = [
+            token.content
+            for id_, token in sorted(self.backend.get_added_tokens_decoder().items(), reverse=True)
+            if token.special and id_ not in in_use and token.content not in str(self.tokenizer.chat_template)
+        ]
+        for token in (*KNOWN_SPARES, *unused):
+            if (id_ := self.backend.token_to_id(token)) is not None:
+                return id_
+        self.tokenizer.add_tokens([MASK], special_tokens=True)
+        return self.spare_token()
 
     def encode(self, text: str) -> list[int]:
         return self._opened(self._ids(text))

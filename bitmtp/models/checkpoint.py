@@ -119,11 +119,7 @@ def save_model(
     marker = Marker(storage=storage, quantization=model.require_ternary(), drafting=model.drafting, origin=model.origin)
     config = model.architecture.config
     # Only float32 holds both the norms and the scales without rounding either.
-    extra = {
-        "architectures": [FAMILIES[config.model_type]],
-        "dtype": "float32",
-        MARKER_KEY: marker.model_dump(),
-    }
+    extra = {"architectures": [FAMILIES[config.model_type]], "dtype": "float32", MARKER_KEY: marker.model_dump()}
     with staged(folder) as draft:
         draft.mkdir()
         write_shards(_tensors(model.weights(device), storage), draft, Packed.STEM if storage == "packed" else "model")

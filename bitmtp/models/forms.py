@@ -1,5 +1,6 @@
 """The forms in which files hold a ternary matrix, and how each becomes a `PackedMatrix`."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -17,15 +18,15 @@ Parts = dict[str, list[tuple[int, ...]]]
 
 
 @dataclass(frozen=True)
-class Form:
+class Form(ABC):
     scheme: Quantization
 
     def parts(self, name: str, shape: tuple[int, ...]) -> Parts:
         """The tensors that hold a matrix, each with the shapes that it may have."""
         return {name: [shape]}
 
-    def read(self, shards: Shards, name: str, device: torch.device) -> PackedMatrix:
-        raise NotImplementedError
+    @abstractmethod
+    def read(self, shards: Shards, name: str, device: torch.device) -> PackedMatrix: ...
 
 
 class Latent(Form):

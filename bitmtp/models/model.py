@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt
 from bitmtp.errors import BitMTPError
 from bitmtp.models.architecture import Architecture
 from bitmtp.models.source import ModelSettings
-from bitmtp.quant.packing import PackedMatrix, Weight, slabs
+from bitmtp.quant.packing import PackedMatrix, Weight, separable_rows, slabs
 from bitmtp.quant.scheme import Quantization
 from bitmtp.quant.ternary import Ternary, ternarize
 from bitmtp.schema import Schema
@@ -76,7 +76,7 @@ def pack_matrix(
     convert: Callable[[torch.Tensor, Quantization], Ternary] = ternarize,
 ) -> PackedMatrix:
     """Quantise and pack on `device`, with little temporary memory."""
-    parts = [slice(None)] if scheme.per_tensor else slabs(matrix.shape)
+    parts = separable_rows(matrix.shape, scheme)
     return PackedMatrix.stack(
         [PackedMatrix.pack(convert(matrix[rows].to(device), scheme), scheme.group_size) for rows in parts]
     )

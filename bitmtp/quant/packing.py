@@ -1,11 +1,12 @@
 """Four ternary codes a byte, in the order that the GPU kernel reads them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from bitmtp.quant.scheme import Quantization
 from bitmtp.quant.ternary import Ternary
 
 SLAB_WEIGHTS = 1 << 22  # larger matrices are converted in slabs of rows, to bound temporary memory
@@ -60,3 +61,8 @@ def slabs(shape: Sequence[int], weights: int = SLAB_WEIGHTS) -> Iterator[slice]:
     """Ranges of rows that cover a matrix of this shape."""
     step = max(1, weights // shape[1])
     return (slice(start, start + step) for start in range(0, shape[0], step))
+
+
+def separable_rows(shape: Sequence[int], scheme: Quantization) -> Iterable[slice]:
+    """Slabs that can be quantised apart. One scale a tensor depends on all of its rows."""
+    return [slice(None)] if scheme.per_tensor else slabs(shape)

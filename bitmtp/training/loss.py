@@ -27,10 +27,7 @@ def attention_mask(rows: TrainingRows) -> Tensor:
 def supervised_logits(network: PreTrainedModel, rows: TrainingRows) -> Tensor:
     """Logits of the rows that have a target; the others never reach the head."""
     hidden = network.model(
-        input_ids=rows.tokens,
-        position_ids=rows.positions,
-        attention_mask=attention_mask(rows),
-        use_cache=False,
+        input_ids=rows.tokens, position_ids=rows.positions, attention_mask=attention_mask(rows), use_cache=False
     ).last_hidden_state
     return network.lm_head(hidden[rows.targets != IGNORED])
 

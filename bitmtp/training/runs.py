@@ -26,12 +26,7 @@ def check_out(settings: TrainSettings) -> None:
 
 
 def record_run(settings: TrainSettings, finished: bool, **facts: Any) -> None:
-    record = {
-        "format_version": FORMAT_VERSION,
-        "finished": finished,
-        **facts,
-        "settings": _described(settings),
-    }
+    record = {"format_version": FORMAT_VERSION, "finished": finished, **facts, "settings": _described(settings)}
     write_json(settings.out / RECORD, record)
     if finished:
         FINISHED_RUNS.parent.mkdir(exist_ok=True)

@@ -101,10 +101,7 @@ def _fit(
         devices=[device.index] if device.type == "cuda" else 1,
         max_steps=schedule.steps,
         logger=logger,
-        callbacks=[
-            metrics,
-            Checkpoints(trainee, settings.out, options.checkpoint_every, options.keep_latents),
-        ],
+        callbacks=[metrics, Checkpoints(trainee, settings.out, options.checkpoint_every, options.keep_latents)],
         enable_checkpointing=False,
         enable_model_summary=False,
         enable_progress_bar=False,

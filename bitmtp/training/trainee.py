@@ -10,20 +10,18 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from bitmtp.errors import BitMTPError
 from bitmtp.models.architecture import Architecture
-from bitmtp.models.chat import MASK, Chat
+from bitmtp.models.chat import Chat
 from bitmtp.models.checkpoint import Checkpoint, save_model
 from bitmtp.models.forms import Latent
 from bitmtp.models.model import Drafting, Model, Origin, Weights, new_quantization, pack_matrix
 from bitmtp.models.source import MODEL_FOLDER, ModelSettings
 from bitmtp.quant.latents import invent_latents
-from bitmtp.quant.packing import PackedMatrix, slabs
+from bitmtp.quant.packing import PackedMatrix, separable_rows
 from bitmtp.quant.scheme import Quantization
 from bitmtp.training.layers import swap_in_ternary_layers
 from bitmtp.training.resume import read_progress
 from bitmtp.training.settings import ObjectiveSettings
 
-# Tokens that ordinary text never holds: ours, then Qwen's, Llama 3's (and BitNet's) and SmolLM2's.
-SPARE_TOKENS = (MASK, "<|vision_pad|>", "<|reserved_special_token_0|>", "<empty_output>")
 PAPER_BLOCK_SIZE = 8
 Start = Literal["random", "float", "ternary"]
 
@@ -50,10 +48,8 @@ class Trainee:
         def weights(device: torch.device) -> Weights:
             for name, parameter in self.network.named_parameters():
                 latents = parameter.detach()
-                yield (
-                    name,
-                    pack_matrix(latents, self.scheme, device) if self.scheme.covers(name) else latents.to(device),
-                )
+                ternary = self.scheme.covers(name)
+                yield name, pack_matrix(latents, self.scheme, device) if ternary else latents.to(device)
 
         architecture = Architecture(self.network.config)
         return Model(architecture, self.scheme, self.drafting, self.chat.eos_ids, self.origin, weights)
@@ -77,11 +73,7 @@ def from_scratch(
 
 @torch.no_grad()
 def from_checkpoint(
-    checkpoint: Checkpoint,
-    settings: ModelSettings,
-    objective: ObjectiveSettings,
-    spread: float,
-    device: torch.device,
+    checkpoint: Checkpoint, settings: ModelSettings, objective: ObjectiveSettings, spread: float, device: torch.device
 ) -> Trainee:
     """A float model, a ternary one with its latents, or a ternary one whose latents we must invent."""
     model, chat = checkpoint.model, checkpoint.chat()
@@ -103,7 +95,7 @@ def from_checkpoint(
         elif isinstance(checkpoint.form, Latent):
             parameter.copy_(checkpoint.shards.read(name))
         else:
-            for rows in [slice(None)] if scheme.per_tensor else slabs(weight.shape):
+            for rows in separable_rows(weight.shape, scheme):
                 parameter[rows] = invent_latents(weight[rows].unpack(), scheme, spread)
     drafting = _drafting(objective, chat, model.drafting)
     start: Start = "ternary" if model.quantization else "float"
@@ -125,8 +117,6 @@ def _drafting(objective: ObjectiveSettings, chat: Chat, earlier: Drafting | None
     elif earlier:
         mask_id = earlier.mask_token_id
     else:
-        if all(chat.backend.token_to_id(token) is None for token in SPARE_TOKENS):
-            chat.tokenizer.add_tokens([MASK], special_tokens=True)
-        mask_id = next(id_ for id_ in map(chat.backend.token_to_id, SPARE_TOKENS) if id_ is not None)
+        mask_id = chat.spare_token()
     block_size = objective.block_size or (earlier.block_size if earlier else PAPER_BLOCK_SIZE)
     return Drafting(block_size=block_size, mask_token_id=mask_id)

@@ -57,6 +57,12 @@ def test_eval_writes_a_sample_for_each_item(command, run):
     assert (results["decode"], results["quantization"]["int8_activations"]) == ("spec", True)
 
 
+def test_a_sweep_finishes_its_good_jobs_and_names_the_bad(command, run):
+    with pytest.raises(SystemExit, match="error: job 0, 1: model path /no/where is not a folder"):
+        command("evaluate", "-m", f"model.path=/no/where,{run}", "decode=ar,spec", "limit=1", "out=sweep")
+    assert sorted(path.parent.name for path in Path("sweep").rglob("results.json")) == ["2", "3"]
+
+
 def test_generate_takes_any_text_as_the_prompt(command, run):
     text = questions(1)[0][0]["content"] + " 'a', ${b} = [c]"
     expected = Engine.from_pretrained(run).generate([{"role": "user", "content": text}], max_new_tokens=30).text

@@ -29,6 +29,7 @@ def lines(*records):
     ("name", "content"),
     [
         ("a.jsonl", lines({"messages": MESSAGES, "source": 3})),
+        ("a.jsonl", lines({"note": 1}, {"messages": [m | {"role": m["role"].title() + " "} for m in MESSAGES]})),
         ("a.json", json.dumps([{"messages": MESSAGES}], indent=2).encode()),
         ("a.jsonl.gz", gzip.compress(lines({"question": "Où?\n\nhere", "answer": "Là."}))),
         ("a.jsonl", lines({"instruction": "Où?", "input": "here", "output": "Là."})),

@@ -159,7 +159,8 @@ def test_a_silent_hub_is_one_line_with_the_way_forward(tmp_path):
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HOME": str(tmp_path / "cache")}
         command = [sys.executable, ROOT / "train.py", "model=bonsai-1.7b"]
         done = subprocess.run(command, env=os.environ | hub, capture_output=True, text=True, timeout=120)
-    (line,) = done.stderr.splitlines()
+    line, *more = done.stderr.splitlines()
+    assert not more, done.stderr
     assert done.returncode == 1
     assert "prism-ml/Ternary-Bonsai-1.7B-unpacked" in line and "model.path=FOLDER" in line
     assert not (tmp_path / "runs").exists()

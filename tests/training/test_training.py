@@ -119,12 +119,13 @@ def test_a_second_stage_starts_from_the_first_stages_latents(folder):
     assert Engine.from_pretrained(second).model.drafting.block_size == 5
 
 
-def test_a_float_start_becomes_ternary_and_gains_a_mask_token(tmp_path):
+@pytest.mark.parametrize(("instead", "mask_id"), [("<|unused|>", 2), ("assistant", 320)])
+def test_a_float_start_becomes_ternary_and_finds_or_gains_a_mask_token(tmp_path, instead, mask_id):
     folder = save(network("llama", vocab_size=320, tie_word_embeddings=False), tmp_path / "float")
-    (folder / "tokenizer.json").write_text((folder / "tokenizer.json").read_text().replace("<|mask|>", "<|other|>"))
+    (folder / "tokenizer.json").write_text((folder / "tokenizer.json").read_text().replace("<|mask|>", instead))
     engine = Engine.from_pretrained(quick(f"model.path={folder}", "trainer.max_steps=2", "out=run"))
-    assert (engine.model.quantization.rule, engine.model.drafting.mask_token_id) == ("fitted", 320)
-    assert engine.logits(engine.encode("<|mask|>")).shape == (1, 321)
+    assert (engine.model.quantization.rule, engine.model.drafting.mask_token_id) == ("fitted", mask_id)
+    assert engine.logits([mask_id]).shape == (1, max(320, mask_id + 1))
 
 
 def test_a_ternary_model_keeps_its_own_quantiser(tmp_path):
