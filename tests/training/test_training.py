@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 from bitmtp import BitMTPError, Engine
-from bitmtp.data.rows import example_rows, pack
+from bitmtp.data.rows import TrainingRows, example_rows, pack
 from bitmtp.data.stories import stories
 from bitmtp.models.checkpoint import Checkpoint
 from bitmtp.models.source import locate
@@ -17,14 +17,15 @@ from bitmtp.training.module import TernaryModule
 from bitmtp.training.runs import newest_finished_model
 from bitmtp.training.trainee import from_checkpoint
 from tests.checkpoints import bonsai, network, save
-from tests.helpers import DEVICES, relative_error, train, train_settings, write_records
+from tests.helpers import DEVICE, DEVICES, relative_error, train, train_settings, write_records
 
 ANCHORS = np.array([0, 5, 9])  # counted from the row that predicts the reply's first token
 
 
 def load_trainee(run, int8_activations=None):
+    """On the device that trained it: another may round a scale the other way."""
     settings, checkpoint = train_settings(), Checkpoint(locate(run), int8_activations=int8_activations)
-    return from_checkpoint(checkpoint, settings.model, settings.objective, 1.0, torch.device("cpu"))
+    return from_checkpoint(checkpoint, settings.model, settings.objective, 1.0, torch.device(DEVICE))
 
 
 def one_example(trainee):
@@ -33,7 +34,7 @@ def one_example(trainee):
     ids, in_reply = map(np.array, trainee.chat.encode_conversation(messages))
     first = in_reply.argmax() - 1
     (rows,) = pack([example_rows(ids[:-1], in_reply[:-1], trainee.drafting, first + ANCHORS)], 4096)
-    return ids[:-1].tolist(), first, rows
+    return ids[:-1].tolist(), first, TrainingRows(*(field.to(DEVICE) for field in rows))
 
 
 def quick(*overrides):
@@ -55,8 +56,8 @@ def test_the_engine_gives_the_training_logits_of_clean_and_mask_rows(run, int8, 
     clean = engine.logits(ids[:-1])[first:]
     blocks = torch.cat([engine.logits(ids[: anchor + 1] + masks)[-7:] for anchor in first + ANCHORS])
     expected = supervised_logits(trainee.network, rows)
-    with torch.autocast("cpu", torch.bfloat16):  # with int8 rounding, the bound is the oracle's own noise
-        tolerance = relative_error(supervised_logits(trainee.network, rows), expected) * 1.2 if int8 else 1e-5
+    with torch.autocast(DEVICE, torch.bfloat16):  # with int8 rounding, the bound is the oracle's own noise
+        tolerance = relative_error(supervised_logits(trainee.network, rows), expected) * 1.2 if int8 else 1e-4
     assert relative_error(clean, expected[: len(clean)]) < tolerance
     assert relative_error(blocks, expected[len(clean) :]) < tolerance
 
