@@ -143,8 +143,10 @@ class Engine:
         """A prompt's token ids, checked against the vocabulary and the context."""
         given: Any = prompt
         if isinstance(prompt, str):
+            self._refuse_hopeless(len(prompt))
             given = self.chat.encode(prompt)
-        elif len(prompt) and isinstance(prompt[0], dict):
+        elif len(prompt) and all(isinstance(message, dict) for message in prompt):
+            self._refuse_hopeless(sum(len(str(message.get("content"))) for message in given))
             given = self.chat.encode_prompt(given)
         return self._checked(given, room=1)
 
@@ -157,6 +159,12 @@ class Engine:
             capacity = -(-slots // CACHE_STEP) * CACHE_STEP
             self._decoder = Decoder(self.transformer, self.model.drafting, 1, capacity, self._graphs)
         return self._decoder
+
+    def _refuse_hopeless(self, characters: int) -> None:
+        """Spares tokenising a text that could not fit even in the longest tokens."""
+        context = self.model.architecture.context
+        if characters > context and characters > context * self.chat.longest_token:
+            raise BitMTPError(f"the prompt has {characters} characters, too many for the model's context of {context}")
 
     def _checked(self, token_ids: Sequence[int], room: int) -> list[int]:
         context, vocabulary = self.model.architecture.context, self.transformer.config.vocab_size

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,11 @@ class Chat:
         )
         backend.train_from_iterator(texts, trainer)
         return cls(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=TURN_END, chat_template=CHATML))
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self.backend.get_vocab()))
 
     def spare_token(self) -> int:
         """The id of a special token that conversations do not use. If there is none, the vocabulary gains one."""

@@ -133,6 +133,7 @@ def test_every_eos_id_stops(tmp_path):
     ("request_", "message"),
     [
         ({"prompt": ""}, "prompt is empty"),
+        ({"prompt": "word " * 10_000}, "50000 characters"),
         ({"prompt": [1, 9999]}, "token id 9999"),
         ({"prompt": ["a"]}, "a prompt is text"),
         ({"prompt": [{"content": "a"}]}, "role"),
