@@ -4,6 +4,7 @@ import logging
 import re
 from pathlib import Path
 
+import pandas
 import pytest
 
 from bitmtp import BitMTPError
@@ -30,6 +31,7 @@ def lines(*records):
     [
         ("a.jsonl", lines({"messages": MESSAGES, "source": 3})),
         ("a.jsonl", lines({"note": 1}, {"messages": [m | {"role": m["role"].title() + " "} for m in MESSAGES]})),
+        ("a.parquet", pandas.DataFrame([{"messages": MESSAGES}]).to_parquet()),
         ("a.json", json.dumps([{"messages": MESSAGES}], indent=2).encode()),
         ("a.jsonl.gz", gzip.compress(lines({"question": "Où?\n\nhere", "answer": "Là."}))),
         ("a.jsonl", lines({"instruction": "Où?", "input": "here", "output": "Là."})),

@@ -77,10 +77,9 @@ def test_llama_cpp_computes_the_engines_logits(tmp_path, form, block_type):
     assert relative_error(torch.tensor(theirs.scores[: len(ids)]), ours.logits(ids)) < 0.1
 
 
-@pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp's programs on PATH")
+@pytest.mark.skipif(not shutil.which("llama-simple"), reason="needs llama.cpp's programs on PATH")
 def test_llama_cpp_continues_a_trained_model_as_the_engine_does(run, tmp_path):
     engine, path = Engine.from_pretrained(run), export(run, tmp_path / "model.gguf", "q4_0")
     prompt = engine.chat.tokenizer.apply_chat_template(questions(1)[0], tokenize=False, add_generation_prompt=True)
-    options = ["-n", "5", "--temp", "0", "-no-cnv", "--no-display-prompt", "--no-warmup", "-t", "1"]
-    done = subprocess.run(["llama-completion", "-m", path, "-p", prompt, *options], capture_output=True, check=True)
-    assert done.stdout.decode().strip() == engine.generate(prompt, max_new_tokens=5).text.strip()
+    done = subprocess.run(["llama-simple", "-m", path, "-n", "5", prompt], capture_output=True, check=True, text=True)
+    assert done.stdout == prompt + engine.generate(prompt, max_new_tokens=5).text + "\n"
