@@ -18,7 +18,8 @@ if ! command -v nvidia-smi > /dev/null && ! python -c "import torch" 2> /dev/nul
   fi
 fi
 
-if ! cmp -s pyproject.toml "$VIRTUAL_ENV/bitmtp-installed.toml"; then
+wanted=$(pwd && cat pyproject.toml)
+if [[ $wanted != "$(cat "$VIRTUAL_ENV/bitmtp-installed" 2> /dev/null)" ]]; then
   python -m pip install -q -e ".[dev]"
-  cp pyproject.toml "$VIRTUAL_ENV/bitmtp-installed.toml"
+  echo "$wanted" > "$VIRTUAL_ENV/bitmtp-installed"
 fi
