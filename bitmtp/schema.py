@@ -1,6 +1,10 @@
 """The base of every settings group and stored record."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+BlockSize = Annotated[int, Field(ge=2, le=64)]  # the same limits for settings and for checkpoints
 
 
 class Schema(BaseModel):

@@ -32,7 +32,7 @@ def tokenize(records: Dataset, chat: Chat, max_length: int) -> Dataset:
     )
     usable = [index for index, fault in enumerate(faults) if not fault]
     if not usable:
-        raise BitMTPError(f"the data has no usable record: {report or 'it is empty'}")
+        raise BitMTPError(f"the data has no usable record: {report}")
     if report:
         log.warning(f"Dropped {len(faults) - len(usable)} of {len(faults)} records: {report}")
     return examples.select(usable).with_format("numpy", columns=["ids", "in_reply"])

@@ -14,7 +14,8 @@ from bitmtp.errors import BitMTPError, one_line
 
 Message = dict[str, Any]
 
-SPECIAL = TURN_END, TURN_START, MASK = "<|im_end|>", "<|im_start|>", "<|mask|>"
+TURN_END, MASK = "<|im_end|>", "<|mask|>"
+SPECIAL = (TURN_END, "<|im_start|>", MASK)
 # Preferred as the mask: ours, then the BitMTP authors' choice for Bonsai, then free ones of BitNet and SmolLM2.
 KNOWN_SPARES = (MASK, "<|vision_pad|>", "<|reserved_special_token_0|>", "<empty_output>")
 CHATML = (

@@ -54,7 +54,7 @@ class Checkpoint:
             if marker and (packed or weights == "auto"):
                 self.form = (Packed if packed else Grid)(marker.quantization)
             else:
-                self.form = detect_form(source, config, architecture, self.shards, weights)
+                self.form = detect_form(source, config, architecture, self.shards, weights, drafting is not None)
         except ValidationError as error:
             raise BitMTPError(f"cannot use {source.name}: {one_line(error)}") from error
 

@@ -40,7 +40,7 @@ def authors_drafting(source: Source, config: dict[str, Any]) -> Drafting | None:
 
 
 def detect_form(
-    source: Source, config: dict[str, Any], architecture: Architecture, shards: Shards, kind: WeightsKind
+    source: Source, config: dict[str, Any], architecture: Architecture, shards: Shards, kind: WeightsKind, drafts: bool
 ) -> Form | None:
     """None for a float model."""
     if "quantization_config" in config:
@@ -55,7 +55,7 @@ def detect_form(
         return _scheme("absmax", group_size, sample.dtype, embedding)
 
     named = AUTHORS_NAMES.search(source.folder.resolve().as_posix())
-    if kind == "latent" or named or authors_drafting(source, config):
+    if kind == "latent" or named or drafts:
         return Latent(bonsai(architecture.largest_group_size()))
     for group_size in architecture.group_sizes():
         if read_grid(sample, bonsai(group_size)):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from pydantic import Field, NonNegativeInt
+from pydantic import NonNegativeInt
 
 from bitmtp.errors import BitMTPError
 from bitmtp.models.architecture import Architecture
@@ -13,16 +13,15 @@ from bitmtp.models.source import ModelSettings
 from bitmtp.quant.packing import PackedMatrix, Weight, separable_rows, slabs
 from bitmtp.quant.scheme import Quantization
 from bitmtp.quant.ternary import Ternary, ternarize
-from bitmtp.schema import Schema
+from bitmtp.schema import BlockSize, Schema
 
-MAX_BLOCK_SIZE = 64
 Weights = Iterator[tuple[str, Weight]]
 
 
 class Drafting(Schema):
     """How a model was trained to draft."""
 
-    block_size: int = Field(ge=2, le=MAX_BLOCK_SIZE)
+    block_size: BlockSize
     mask_token_id: NonNegativeInt
 
 

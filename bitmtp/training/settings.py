@@ -7,12 +7,12 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from bitmtp.data.settings import DataSettings
 from bitmtp.models.source import ModelSettings
-from bitmtp.schema import Schema
+from bitmtp.schema import BlockSize, Schema
 
 
 class ObjectiveSettings(Schema):
     name: Literal["sft", "mtp"]
-    block_size: int | None = Field(default=None, ge=2, le=64)
+    block_size: BlockSize | None = None
     coverage: float = Field(default=1.0, gt=0, le=8)
     mask_token: str | None = None
 
