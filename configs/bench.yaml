@@ -1,5 +1,6 @@
 defaults:
   - command
+  - engine
   - model: bonsai-1.7b
   - _self_
 
@@ -7,10 +8,9 @@ model:
   path: null # random weights at the model's shape; give a path to time real ones
 
 context: 512
-new_tokens: 64
+new_tokens: 128
 repeats: 5
-device: null
-dtype: null
+batch_size: 1
 
 hydra:
   help:

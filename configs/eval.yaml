@@ -1,5 +1,6 @@
 defaults:
   - command
+  - engine
   - model: base # with no path: the newest finished training run, else the published 1.7B D8 checkpoint
   - decode: null # the fastest lossless mode that the model supports
   - task: embedded
@@ -8,8 +9,6 @@ defaults:
 limit: null # only the first items
 max_new_tokens: null # null keeps the task's own cap
 data_dir: null # local copies of the task's files; null fetches them
-device: null # cpu, cuda or cuda:N; null takes a GPU if there is one
-dtype: null # of the cache and dense layers; null is bfloat16 on a GPU and float32 on a CPU
 out: runs/eval/${now:%Y-%m-%d_%H-%M-%S.%f}
 
 hydra:

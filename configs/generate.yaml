@@ -1,5 +1,6 @@
 defaults:
   - command
+  - engine
   - model: base
   - decode: null
   - _self_
@@ -7,8 +8,7 @@ defaults:
 chat: true # false continues the prompt as plain text
 max_new_tokens: 512
 stop: []
-device: null
-dtype: null
+seed: null # for sampling; null draws one, and prints it
 
 hydra:
   help:

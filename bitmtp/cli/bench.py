@@ -15,6 +15,7 @@ class BenchSettings(EngineSettings):
     context: PositiveInt
     new_tokens: PositiveInt
     repeats: PositiveInt
+    batch_size: PositiveInt
 
 
 def run(settings: BenchSettings) -> None:
@@ -22,7 +23,7 @@ def run(settings: BenchSettings) -> None:
 
     from bitmtp.devices import describe_device, pick_device
     from bitmtp.engine.engine import Engine
-    from bitmtp.evaluation.benchmark import time_steps
+    from bitmtp.evaluation.benchmark import Workload, time_steps
     from bitmtp.models.architecture import Architecture
     from bitmtp.models.model import new_quantization, random_model
 
@@ -36,15 +37,17 @@ def run(settings: BenchSettings) -> None:
         raise BitMTPError("name a model config that has a shape, or pass model.path=FOLDER")
     print(
         f"{chosen.path or 'Random weights'}, {model.architecture.parameters / 1e6:,.1f}M parameters, on "
-        f"{describe_device(device)}; batch 1, {settings.context} tokens of context",
+        f"{describe_device(device)}; batch {settings.batch_size}, {settings.context} tokens of context",
         flush=True,
     )
-    load = partial(Engine, device=device, dtype=settings.dtype)
-    timings = list(time_steps(model, load, settings.context, settings.new_tokens, settings.repeats))
-    rows = [[t.mode, str(t.block_size), str(t.rows), f"{t.step_seconds * 1e3:.3f}"] for t in timings]
-    print(markdown_table([["decode", "block size", "rows", "step, ms"], *rows]))
+    load = partial(Engine, device=device, dtype=settings.dtype, runtime=settings.runtime)
+    workload = Workload(settings.context, settings.new_tokens, settings.batch_size, settings.sampling)
+    timings = list(time_steps(model, load, workload, settings.repeats))
+    rows = [[t.mode, str(t.rows), f"{t.step_seconds * 1e3:.3f}", f"{t.tokens_per_pass:.2f}"] for t in timings]
+    print(markdown_table([["decode", "rows", "step, ms", "tokens a pass"], *rows]))
     plain = timings[0]
-    print(f"Plain decoding: {1 / plain.step_seconds:,.1f} tok/s. Prefill: {plain.prefill_seconds * 1e3:,.1f} ms")
+    rate = settings.batch_size / plain.step_seconds
+    print(f"Plain decoding: {rate:,.1f} tok/s. Prefill: {plain.prefill_seconds * 1e3:,.1f} ms")
     if device.type == "cuda":
         print(f"Peak GPU memory in tensors: {torch.cuda.max_memory_allocated(device) / 1e9:.2f} GB")
 

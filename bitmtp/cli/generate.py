@@ -3,7 +3,7 @@
 import sys
 from functools import partial
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from bitmtp.cli.command import run_command
 from bitmtp.cli.models import choose_model, load_engine
@@ -17,6 +17,7 @@ class GenerateSettings(EngineSettings):
     chat: bool
     max_new_tokens: PositiveInt
     stop: list[str]
+    seed: NonNegativeInt | None
 
 
 def run(prompt: str | None, settings: GenerateSettings) -> None:
@@ -28,14 +29,21 @@ def run(prompt: str | None, settings: GenerateSettings) -> None:
     print(announcement, file=sys.stderr)
     engine = load_engine(path, settings)
     request = [{"role": "user", "content": prompt}] if settings.chat else prompt
-    stream = engine.stream(request, settings.decode, settings.max_new_tokens, settings.stop)
+    stream = engine.stream(
+        request,
+        settings.decode,
+        settings.max_new_tokens,
+        settings.stop,
+        seed=settings.seed,
+        **settings.sampling.model_dump(),
+    )
     for piece in stream:
         print(piece, end="", flush=True)
     print(flush=True)
     done = stream.generation
     print(
         f"{done.decoded} tokens in {done.passes} passes, {done.decoded / done.decode_seconds:,.0f} tok/s, "
-        f"finished by {done.finish_reason}",
+        f"finished by {done.finish_reason}" + ("" if done.seed is None else f", seed {done.seed}"),
         file=sys.stderr,
     )
 

@@ -42,4 +42,4 @@ def load_engine(path: str, settings: EngineSettings) -> "Engine":
     checkpoint = open_checkpoint(path, settings.model)
     from bitmtp.engine.engine import Engine
 
-    return Engine(checkpoint.model, checkpoint.chat, settings.device, settings.dtype)
+    return Engine(checkpoint.model, checkpoint.chat, settings.device, settings.dtype, runtime=settings.runtime)

@@ -1,110 +1,121 @@
-"""Runs passes over one state and one cache: in CUDA Graphs on a GPU, directly on a CPU."""
+"""One cache with a place for each sequence of a batch, and the passes over it."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from bitmtp.engine.graph import Graph
 from bitmtp.engine.modes import Mode
-from bitmtp.engine.state import State
-from bitmtp.engine.step import Step, causal_rows
+from bitmtp.engine.passes import Batch, make_pass, make_rules, read_outcomes
+from bitmtp.engine.runtime import Runtime
+from bitmtp.engine.sampling import Sampling
+from bitmtp.engine.state import Outcome
 from bitmtp.engine.transformer import Cache, Transformer
+from bitmtp.kernels.operands import Rows
 from bitmtp.models.model import Drafting
 
 PREFILL_ROWS = 256
-PASSES_IN_FLIGHT = 2  # one runs while the host reads the other
-T = TypeVar("T")
+COLDEST = 1e-6  # a temperature that float32 can divide by
+Launch = Callable[[list[int]], Callable[[], dict[int, Outcome]]]
 
 
-def prefill_chunk(transformer: Transformer, state: State, cache: Cache, offsets: Tensor) -> None:
-    transformer.forward(causal_rows(state, offsets), cache, prefill=True)
-    torch.minimum(state.cached + len(offsets), state.length - 1, out=state.cached)
-
-
-def decoding_pass(transformer: Transformer, state: State, cache: Cache, step: Step) -> Tensor:
-    """Returns, for each sequence, how many tokens were committed, then those tokens and some scratch."""
-    plan, fresh = step.plan(state), state.length + step.commit_offsets
-    predicted, confidence = transformer.kernels.top_token(transformer.logits(plan.rows, cache))
-    step.accept(state, plan, predicted.view_as(plan.rows.slots), confidence.view_as(plan.rows.slots))
-    return torch.cat([state.length - fresh[:, :1], state.tokens.gather(1, fresh)], 1)
-
-
-class Graph(Generic[T]):
-    """A function of tensors that stay in place, recorded once and then replayed."""
-
-    def __init__(self, run: Callable[[], T]) -> None:
-        self._run = run  # keeps those tensors alive
-        run()  # kernels cannot be compiled during a capture
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-            self._result = run()
-
-    def __call__(self) -> T:
-        self._graph.replay()
-        return self._result
+def prefill_chunk(transformer: Transformer, cache: Cache, prompt: Tensor, slots: Tensor, place: Tensor) -> Any:
+    output = transformer.forward(Rows(prompt[slots], slots, slots, slots, place), cache, prefill=True)
+    slots += PREFILL_ROWS
+    return output
 
 
 class Decoder:
     def __init__(
-        self, transformer: Transformer, drafting: Drafting | None, batch: int, capacity: int, graphs: bool
+        self, transformer: Transformer, drafting: Drafting | None, places: int, capacity: int, runtime: Runtime
     ) -> None:
         """`capacity` counts slots: a sequence's tokens, and the widest pass after them."""
-        self.transformer, self.drafting, self.capacity, self.graphs = transformer, drafting, capacity, graphs
-        self.device = transformer.device
-        self.state = State(batch, capacity, drafting.block_size - 1 if drafting else 0, self.device)
-        self.cache = transformer.new_cache(batch, capacity)
-        self._offsets = torch.arange(PREFILL_ROWS, device=self.device)
-        self._passes: dict[Mode, Callable[[], Tensor]] = {}
-        self._prefill_whole_chunk = self._bound(prefill_chunk, self._offsets)
+        self.transformer, self.drafting, self.runtime = transformer, drafting, runtime
+        self.places, self.capacity, self.device = places, capacity, transformer.device
+        self.batch = Batch.idle(places, drafting, self.device)
+        self.cache = transformer.new_cache(places, capacity)
+        self._launches: dict[object, Launch] = {}
+        zeros = self.batch.sequences.new_zeros
+        self._prompt, self._slots, self._place = zeros(capacity), zeros(1, PREFILL_ROWS), zeros(1)
+        self._prefill_chunk = partial(prefill_chunk, transformer, self.cache, self._prompt)
+        # A replay with rows to spare is quicker than launching fewer.
+        self._prefill_graph = Graph(partial(self._prefill_chunk, self._slots, self._place)) if runtime.graphs else None
 
-    def prepare(self, mode: Mode) -> Callable[[], Tensor]:
-        """A function that runs one pass. Making it clobbers the state, so this comes before `prefill`."""
-        if mode not in self._passes:
-            self._passes[mode] = self._bound(decoding_pass, Step(mode, self.drafting, self.device))
-        return self._passes[mode]
+    def prepare(self, mode: Mode, sampling: Sampling, size: int) -> Launch:
+        """A function that starts a pass over the busy ones of the first `size` places, and returns one that waits
+        for their outcomes. Making it runs a pass, so this comes before `prefill`."""
+        key = (mode, sampling.steps, size)
+        if key not in self._launches:
+            for place in range(size):
+                self.release(place)
+            rules = make_rules(mode, self.drafting)
+            make = partial(
+                make_pass, self.transformer, self.cache, rules=rules, steps=sampling.steps, runtime=self.runtime
+            )
+            batch = self.batch.select(slice(size))
+            launch = partial(_queue, make(batch), size) if self.device.type == "cuda" else partial(_run, make, batch)
+            self._launches[key] = launch
+        return self._launches[key]
 
-    def prefill(self, prompts: Sequence[Sequence[int]], limits: Sequence[int]) -> None:
-        """Cache all of each prompt but its last token, from which the first pass predicts."""
-        self.state.load(prompts, limits)
-        for remaining in range(max(map(len, prompts)) - 1, 0, -PREFILL_ROWS):
-            if self.graphs:  # a replay with rows to spare is quicker than launching fewer
-                self._prefill_whole_chunk()
+    def prefill(self, place: int, prompt: Sequence[int], limit: int, sampling: Sampling, seed: int) -> None:
+        """Start a sequence. Its last token stays pending, so that every new token comes from a decoding pass."""
+        for _ in self._forward(place, prompt[:-1]):
+            pass
+        vocabulary = self.transformer.config.vocab_size
+        sampler = seed, max(sampling.temperature, COLDEST), min(sampling.top_k or 1, vocabulary), sampling.top_p
+        self._set(place, len(prompt), limit)
+        self.batch.chain.token[place, 0].fill_(prompt[-1])
+        for field, value in zip(self.batch.sampler, sampler, strict=True) if sampling.temperature else ():
+            field[place].fill_(value)  # type: ignore[index]
+
+    def release(self, place: int) -> None:
+        """Make a place stand still, and cost attention nothing."""
+        self._set(place, length=1, limit=1)
+
+    def logits(self, token_ids: Sequence[int], start: int = 0) -> Iterator[Tensor]:
+        """Causal logits from position `start` on, a chunk at a time."""
+        for first, (hidden, update) in self._forward(0, token_ids):
+            wanted = slice(max(start - first, 0), len(token_ids) - first)
+            if len(hidden[wanted]):
+                yield self.transformer.logits(hidden[wanted], update[:, wanted].contiguous(), prefill=True)
+
+    def _set(self, place: int, length: int, limit: int) -> None:
+        for field, value in zip(self.batch.state, (length - 1, length, 0, limit), strict=True):
+            field[place].fill_(value)
+
+    def _forward(self, place: int, token_ids: Sequence[int]) -> Iterator[tuple[int, Any]]:
+        """Cache the tokens, yielding each chunk's first position and output."""
+        self._prompt[: len(token_ids)] = torch.tensor(token_ids, dtype=torch.int64)
+        self._place.fill_(place)
+        torch.arange(PREFILL_ROWS, out=self._slots[0])
+        for first in range(0, len(token_ids), PREFILL_ROWS):
+            if self._prefill_graph:
+                yield first, self._prefill_graph()
             else:
-                prefill_chunk(self.transformer, self.state, self.cache, self._offsets[:remaining])
+                yield first, self._prefill_chunk(self._slots[:, : len(token_ids) - first], self._place)
 
-    def decode(self, mode: Mode) -> Iterator[list[list[int]]]:
-        """For each pass, without end, the tokens that it commits to each sequence."""
-        run = self._passes[mode]
-        for report in self._read_ahead(run) if self.graphs else iter(run, None):
-            yield [tokens[:count] for count, *tokens in report.tolist()]
 
-    def logits(self, token_ids: Sequence[int]) -> Tensor:
-        self.state.load([token_ids], [len(token_ids)])
-        chunks = []
-        for remaining in range(len(token_ids), 0, -PREFILL_ROWS):
-            rows = causal_rows(self.state, self._offsets[:remaining])
-            chunks.append(self.transformer.logits(rows, self.cache, prefill=True))
-            self.state.cached += PREFILL_ROWS
-        return torch.cat(chunks)
+def _queue(run: Callable[[], Tensor], size: int, busy: list[int]) -> Callable[[], dict[int, Outcome]]:
+    """On a GPU, idle places ride along, so that one graph serves."""
+    report, arrived = run().to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
 
-    def _bound(self, function: Callable[..., T], argument: object) -> Callable[[], T]:
-        run = partial(function, self.transformer, self.state, self.cache, argument)
-        if not self.graphs:
-            return run
-        batch = len(self.state.tokens)
-        self.state.load([[0]] * batch, [1] * batch)
-        return Graph(run)
+    def wait() -> dict[int, Outcome]:
+        arrived.synchronize()
+        return dict(enumerate(read_outcomes(report, size)))
 
-    def _read_ahead(self, run: Callable[[], Tensor]) -> Iterator[Tensor]:
-        """Reports on the host. The next pass is queued before each is read, so the GPU never waits."""
-        stream = torch.cuda.current_stream(self.device)
-        queued: deque[tuple[Tensor, torch.cuda.Event]] = deque()
-        while True:
-            while len(queued) < PASSES_IN_FLIGHT:
-                queued.append((run().to("cpu", non_blocking=True), stream.record_event()))
-            report, arrived = queued.popleft()
-            arrived.synchronize()
-            yield report
+    return wait
+
+
+def _run(
+    make: Callable[[Batch], Callable[[], Tensor]], batch: Batch, busy: list[int]
+) -> Callable[[], dict[int, Outcome]]:
+    """On a CPU, every row costs, so only busy places take part."""
+    part = batch if len(busy) == len(batch.sequences) else batch.select(busy)
+    outcomes = dict(zip(busy, read_outcomes(make(part)(), len(busy)), strict=True))
+    if part is not batch:
+        for whole, advanced in zip((*batch.state, *batch.chain), (*part.state, *part.chain), strict=True):
+            whole[busy] = advanced
+    return lambda: outcomes

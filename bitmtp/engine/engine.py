@@ -1,33 +1,45 @@
 """The public face of decoding."""
 
 import operator
+import secrets
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from importlib import import_module
+from numbers import Integral
 from pathlib import Path
-from time import perf_counter
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bitmtp.devices import pick_device
 from bitmtp.engine.decoder import PREFILL_ROWS, Decoder
-from bitmtp.engine.modes import MODES, Mode
+from bitmtp.engine.modes import MODES, Mode, default_rows
 from bitmtp.engine.output import Generation, Transcript
-from bitmtp.engine.step import pass_width
+from bitmtp.engine.runtime import Runtime
+from bitmtp.engine.sampling import GREEDY, Sampling
+from bitmtp.engine.scheduler import Job, serve
 from bitmtp.engine.transformer import Transformer
 from bitmtp.errors import BitMTPError
 from bitmtp.models.chat import Chat, Message
 from bitmtp.models.checkpoint import Checkpoint
 from bitmtp.models.model import Model
 from bitmtp.models.source import WeightsKind, locate
+from bitmtp.schema import checked
 
 Prompt = str | Sequence[Message] | Sequence[int]
 DType = Literal["bfloat16", "float32"]
 CACHE_STEP = 1024  # slots; the cache grows with the longest request, not with the model's context
+MOST_ROWS = 4096  # in a pass, over all its sequences: kernels index logits with 32 bits
+
+
+class Request(NamedTuple):
+    prompt: Prompt
+    max_new_tokens: int
+    stop: str | Sequence[str] | None = None
+    seed: int | None = None
 
 
 class Stream:
@@ -48,6 +60,7 @@ class Engine:
         device: str | torch.device | None = None,
         dtype: DType | torch.dtype | None = None,
         kernels: Literal["reference", "triton"] | None = None,
+        runtime: Runtime | None = None,
     ) -> None:
         """Without a tokenizer, the engine takes and gives token ids only, and runs to `max_new_tokens`."""
         self.model, self.device, self._load_chat = model, pick_device(device), load_chat
@@ -56,7 +69,9 @@ class Engine:
         if self.dtype not in ("bfloat16", "float32"):  # squared ReLU overflows float16
             raise BitMTPError(f"dtype must be bfloat16 or float32, not {self.dtype}")
         kernels = kernels or ("triton" if on_gpu else "reference")
-        self._graphs = on_gpu and kernels == "triton"
+        self.runtime = runtime or Runtime()
+        if not on_gpu or kernels != "triton":
+            self.runtime = self.runtime.model_copy(update={"graphs": False})
         self._lock, self._request = threading.RLock(), object()
         self._decoder: Decoder | None = None
         operations = import_module(f"bitmtp.kernels.{kernels}")
@@ -73,7 +88,7 @@ class Engine:
         int8_activations: bool | None = None,
         **options: Any,
     ) -> "Engine":
-        """Load a model folder, a training run or a Hub model. `options` are `dtype` and `kernels`."""
+        """Load a model folder, a training run or a Hub model. `options` are `dtype`, `kernels` and `runtime`."""
         checkpoint = Checkpoint(locate(path_or_hub_id, revision), weights, int8_activations)
         return cls(checkpoint.model, checkpoint.chat, device, **options)
 
@@ -91,15 +106,38 @@ class Engine:
         stop: str | Sequence[str] | None = None,
         temperature: float = 0.0,
         seed: int | None = None,
+        **cuts: Any,
     ) -> Generation:
-        """Continue a text or token ids, or answer chat messages. Decoding is greedy, so `seed` has no effect."""
-        if temperature != 0:
-            raise BitMTPError("sampling is not implemented: temperature must be 0")
-        stream = self.stream(prompt, decode, max_new_tokens, stop)
+        """Continue a text or token ids, or answer chat messages. `cuts` are `top_k` and `top_p`."""
+        return self.generate_many([prompt], decode, max_new_tokens, stop, temperature, seed, **cuts)[0]
+
+    def generate_many(
+        self,
+        prompts: Sequence[Prompt],
+        decode: str | Mode | None = None,
+        max_new_tokens: int = 256,
+        stop: str | Sequence[str] | None = None,
+        temperature: float = 0.0,
+        seed: int | Sequence[int] | None = None,
+        batch_size: int = 32,
+        **cuts: Any,
+    ) -> list[Generation]:
+        """What `generate` gives for each prompt, decoding `batch_size` at a time. `seed` may be one for each."""
+        seeds = seed if isinstance(seed, Sequence) else [seed] * len(prompts)
+        if isinstance(prompts, str) or len(seeds) != len(prompts):
+            raise BitMTPError("prompts must be a list, and seeds one number or as many as the prompts")
+        requests = [Request(prompt, max_new_tokens, stop, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
+        finishing = self.as_completed(requests, decode, checked(Sampling, temperature=temperature, **cuts), batch_size)
         with self._lock:  # so that threads take turns
-            for _ in stream:
-                pass
-        return stream.generation
+            return [generation for _, generation in sorted(finishing, key=operator.itemgetter(0))]
+
+    def as_completed(
+        self, requests: Sequence[Request], decode: str | Mode | None, sampling: Sampling = GREEDY, batch_size: int = 1
+    ) -> Iterator[tuple[int, Generation]]:
+        """Each request's index and generation, as it finishes. All are checked before the first starts."""
+        jobs = [self._job(index, request, sampling) for index, request in enumerate(requests)]
+        advancing = self._serve(jobs, decode, sampling, batch_size)
+        return ((job.index, done) for job, _ in advancing if (done := job.transcript.generation).finish_reason)
 
     def stream(
         self,
@@ -107,28 +145,38 @@ class Engine:
         decode: str | Mode | None = None,
         max_new_tokens: int = 256,
         stop: str | Sequence[str] | None = None,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        **cuts: Any,
     ) -> Stream:
         """As `generate`, piece by piece. A later request ends this one."""
-        mode, ids = self.mode(decode), self.encode(prompt)
-        stops = [stop] if isinstance(stop, str) else list(stop or ())
-        if not all(isinstance(text, str) and text for text in stops):
-            raise BitMTPError("each stop string must be text of at least one character")
-        if not isinstance(max_new_tokens, int) or max_new_tokens < 0:
-            raise BitMTPError(f"max_new_tokens must be a whole number from 0 on, not {max_new_tokens!r}")
-        limit = min(len(ids) + max_new_tokens, self.model.architecture.context)
-        transcript = Transcript(self.chat if self._load_chat or stops else None, stops, limit - len(ids))
-        return Stream(transcript.generation, self._run(ids, mode, limit, transcript))
+        sampling = checked(Sampling, temperature=temperature, **cuts)
+        job = self._job(0, Request(prompt, max_new_tokens, stop, seed), sampling)
+        return Stream(
+            job.transcript.generation, (piece for _, piece in self._serve([job], decode, sampling, 1) if piece)
+        )
 
     def logits(self, token_ids: Sequence[int]) -> Tensor:
         """Causal fp32 logits [len, vocabulary], on the engine's device."""
         ids = self._checked(token_ids, room=0)
         with self._turn():
-            return self.decoder(len(ids), MODES["ar"]).logits(ids)
+            return torch.cat(list(self.decoder(len(ids)).logits(ids)))
 
-    def mode(self, decode: str | Mode | None) -> Mode:
-        """The named mode, or the fastest lossless one that this model supports."""
+    def likelihoods(self, token_ids: Sequence[int], targets: Sequence[Sequence[int]]) -> list[tuple[float, bool]]:
+        """For each list of targets, set against the last positions: its log-probability, and whether it is greedy."""
+        ids, wanted = self._checked(token_ids, room=0), torch.tensor(targets, device=self.device).T
+        total, greedy = torch.zeros(len(targets), device=self.device), torch.ones_like(wanted[0], dtype=torch.bool)
+        with self._turn():
+            for logits in self.decoder(len(ids)).logits(ids, len(ids) - len(wanted)):
+                tokens, wanted = wanted[: len(logits)], wanted[len(logits) :]
+                total += logits.log_softmax(-1).gather(1, tokens).sum(0)
+                greedy &= (logits.argmax(-1, keepdim=True) == tokens).all(0)
+        return list(zip(total.tolist(), greedy.tolist(), strict=True))
+
+    def mode(self, decode: str | Mode | None, batch_size: int = 1) -> Mode:
+        """The named mode, or the fastest lossless one that this model supports, with its row budget filled in."""
         if decode is None:
-            return MODES["spec" if self.model.drafting else "ar"]
+            decode = "fused" if self.model.drafting else "ar"
         mode = decode if isinstance(decode, Mode) else MODES.get(decode)
         if mode is None:
             raise BitMTPError(f"decode must be one of {', '.join(MODES)}, not {decode!r}")
@@ -137,6 +185,10 @@ class Engine:
                 f"decode={mode.name} needs drafts, and this model was not trained to make them: "
                 "use decode=ar, or train it with objective=mtp"
             )
+        if mode.looks_ahead and mode.rows is None:
+            batch = batch_size if mode.lossless else 1  # a lossy mode's tokens depend on its rows
+            rows = default_rows(self.device.type == "cuda", self.model.architecture.parameters, batch)
+            return mode.model_copy(update={"rows": rows})
         return mode
 
     def encode(self, prompt: Prompt) -> list[int]:
@@ -150,14 +202,18 @@ class Engine:
             given = self.chat.encode_prompt(given)
         return self._checked(given, room=1)
 
-    def decoder(self, length: int, mode: Mode) -> Decoder:
-        """The decoder, rebuilt with a larger cache if sequences of this length would not fit."""
-        block_size = self.model.drafting.block_size if self.model.drafting else 1
-        slots = length + max(PREFILL_ROWS, pass_width(mode, block_size) + block_size)
-        if self._decoder is None or self._decoder.capacity < slots:
+    def decoder(self, length: int, places: int = 1) -> Decoder:
+        """The decoder, rebuilt if this many sequences of this length would not fit its cache."""
+        slots = length + PREFILL_ROWS  # no pass is wider than a chunk of prefill
+        if self._decoder is None or self._decoder.capacity < slots or self._decoder.places < places:
             self._decoder = None  # free the old cache first
             capacity = -(-slots // CACHE_STEP) * CACHE_STEP
-            self._decoder = Decoder(self.transformer, self.model.drafting, 1, capacity, self._graphs)
+            try:
+                self._decoder = Decoder(self.transformer, self.model.drafting, places, capacity, self.runtime)
+            except torch.OutOfMemoryError:
+                raise BitMTPError(
+                    f"the GPU has no room for {places} sequences of {length} tokens: lower batch_size or max_new_tokens"
+                ) from None
         return self._decoder
 
     def _refuse_hopeless(self, characters: int) -> None:
@@ -180,26 +236,45 @@ class Engine:
             raise BitMTPError(f"token id {outside[0]} is outside the model's vocabulary of {vocabulary}")
         return ids
 
-    def _run(self, ids: list[int], mode: Mode, limit: int, transcript: Transcript) -> Iterator[str]:
-        generation = transcript.generation
-        if limit == len(ids):
-            transcript.finish("length")
-            return
-        with self._turn() as request:
-            decoder = self.decoder(limit, mode)
-            decoder.prepare(mode)
-            started = self._clock()
-            decoder.prefill([ids], [limit])
-            prefilled = self._clock()
-        generation.prefill_seconds = prefilled - started
-        passes = decoder.decode(mode)
-        while generation.finish_reason is None:
-            with self._turn(request):
-                (tokens,) = next(passes)
-            piece = transcript.extend(tokens)
-            generation.decode_seconds = perf_counter() - prefilled
-            if piece:
-                yield piece
+    def _job(self, index: int, request: Request, sampling: Sampling) -> Job:
+        prompt, max_new_tokens, stop, seed = request
+        ids = self.encode(prompt)
+        stops = [stop] if isinstance(stop, str) else list(stop or ())
+        if not all(isinstance(text, str) and text for text in stops):
+            raise BitMTPError("each stop string must be text of at least one character")
+        max_new_tokens = _whole_number("max_new_tokens", max_new_tokens)
+        if sampling.temperature:
+            seed = secrets.randbits(32) if seed is None else _whole_number("seed", seed)
+        limit = min(len(ids) + max_new_tokens, self.model.architecture.context)
+        chat = self.chat if self._load_chat or stops else None
+        return Job(index, ids, limit, Transcript(chat, stops, limit - len(ids), seed if sampling.temperature else None))
+
+    def _serve(
+        self, jobs: list[Job], decode: str | Mode | None, sampling: Sampling, batch_size: int
+    ) -> Iterator[tuple[Job, str]]:
+        """Checks at once; decodes as the result is read."""
+        real = [job for job in jobs if job.limit > len(job.prompt)]
+        size = min(_whole_number("batch_size", batch_size, least=1), max(len(real), 1))
+        mode, drafting = self.mode(decode, size), self.model.drafting
+        if sampling.temperature and not mode.lossless:
+            raise BitMTPError(f"decode={mode.name} is greedy only: to sample, use ar, spec or fused")
+        if (rows := size * mode.width(drafting.block_size if drafting else 1)) > MOST_ROWS:
+            raise BitMTPError(f"batch_size {size} makes passes of {rows} rows, and the limit is {MOST_ROWS}")
+
+        def advance() -> Iterator[tuple[Job, str]]:
+            yield from ((job, job.transcript.finish("length")) for job in jobs if job.limit == len(job.prompt))
+            if not real:
+                return
+            with self._turn() as request:
+                passes = serve(self.decoder(max(job.limit for job in real), size), real, mode, sampling, size)
+            unfinished = len(real)
+            while unfinished:
+                with self._turn(request):
+                    advanced = next(passes)
+                unfinished -= sum(job.transcript.generation.finish_reason is not None for job, _ in advanced)
+                yield from advanced
+
+        return advance()
 
     @contextmanager
     def _turn(self, request: object | None = None) -> Iterator[object]:
@@ -211,7 +286,8 @@ class Engine:
                 raise BitMTPError("a later request took over this engine; it serves one at a time")
             yield self._request
 
-    def _clock(self) -> float:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        return perf_counter()
+
+def _whole_number(name: str, value: Any, least: int = 0) -> int:
+    if not isinstance(value, Integral) or value < least:
+        raise BitMTPError(f"{name} must be a whole number from {least} on, not {value!r}")
+    return int(value)

@@ -14,15 +14,30 @@ class Mode(Schema):
     threshold: float | None = Field(default=None, ge=0, le=1)
     # How long that run must be, next token included. By default 3/4 of a block, as in the paper.
     min_run: PositiveInt | None = None
-    # Mask blocks that a verifying pass hangs on the rows where acceptance most probably stops.
-    lookahead: NonNegativeInt = 0
+    # From how many of the rows where acceptance most probably stops a verifying pass may draft. None is any.
+    lookahead: NonNegativeInt | None = 0
+    # The rest matter only with lookahead.
+    rows: int | None = Field(default=None, ge=2, le=256)  # of a pass; by default `default_rows`
+    second_choices: bool = True  # whether spare rows may try a draft's runner-up
+    backoff: bool = True  # whether to decode plainly for a while when drafts keep failing
 
     @property
     def lossless(self) -> bool:
         return self.threshold is None
 
+    @property
+    def looks_ahead(self) -> bool:
+        return self.drafts and self.lookahead != 0
+
     def shortest_trusted_run(self, block_size: int) -> int:
         return self.min_run or math.ceil(block_size * 3 / 4)
+
+    def width(self, block_size: int) -> int:
+        """The rows of a pass, for each sequence."""
+        if not self.drafts:
+            return 1
+        wanted = self.rows if self.looks_ahead and self.rows else block_size
+        return wanted if self.lossless else max(wanted, 2 * block_size - 1)  # a whole block may be pending
 
 
 MODES = {
@@ -32,6 +47,10 @@ MODES = {
         Mode(name="conf", threshold=0.9, min_run=1),
         Mode(name="spec"),
         Mode(name="hybrid", threshold=0.9),
-        Mode(name="fused", lookahead=1),
+        Mode(name="fused", lookahead=None),
     )
 }
+
+
+def default_rows(on_gpu: bool, parameters: int, batch: int) -> int:
+    return max(16 // batch, 4)

@@ -2,11 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tokenizers.decoders import DecodeStream
 
+from bitmtp.engine.state import Outcome
 from bitmtp.models.chat import Chat
+
+
+class Commit(NamedTuple):
+    """What a pass added: `accepted` of the `offered` drafts, then one token of its own, then `trusted` drafts.
+
+    The end of a generation may cut this short.
+    """
+
+    offered: int
+    accepted: int
+    trusted: int
 
 
 @dataclass
@@ -17,31 +29,37 @@ class Generation:
     passes: int = 0
     decoded: int = 0  # `token_ids` and the EOS that ended them: what rates count
     prefill_seconds: float = 0.0
-    decode_seconds: float = 0.0
+    decode_seconds: float = 0.0  # in a batch, its share of each pass
+    first_token_seconds: float = 0.0
+    seed: int | None = None  # None if greedy
+    pieces: list[str] = field(default_factory=list)  # the text that each token completed
+    commits: list[Commit] = field(default_factory=list)  # one for each pass
 
 
 class Transcript:
     """Takes tokens one at a time, so that the result cannot depend on how passes grouped them."""
 
-    def __init__(self, chat: Chat | None, stop: Sequence[str], max_new_tokens: int) -> None:
-        self.generation = Generation()
+    def __init__(self, chat: Chat | None, stop: Sequence[str], max_new_tokens: int, seed: int | None = None) -> None:
+        self.generation = Generation(seed=seed)
         self._chat, self._stop, self._max_new_tokens = chat, stop, max_new_tokens
         self._eos_ids = chat.eos_ids if chat else ()
         self._characters = DecodeStream(skip_special_tokens=True)
         self._held = ""  # text that may yet turn out to begin a stop string
         self._released = 0
 
-    def extend(self, tokens: Sequence[int]) -> str:
+    def extend(self, outcome: Outcome) -> str:
         """Record one pass, and return the text that is now certain."""
         generation = self.generation
         generation.passes += 1
-        for token in tokens:
+        generation.commits.append(Commit(outcome.offered, outcome.accepted, outcome.trusted))
+        for token in outcome.tokens:
             generation.decoded += 1
             if token in self._eos_ids:
                 return self.finish("stop")
             generation.token_ids.append(token)
             if self._chat:
-                self._held += self._characters.step(self._chat.backend, token) or ""
+                generation.pieces.append(self._characters.step(self._chat.backend, token) or "")
+                self._held += generation.pieces[-1]
             if any(stop in self._held for stop in self._stop):
                 return self.finish("stop")
             if len(generation.token_ids) == self._max_new_tokens:

@@ -1,27 +1,45 @@
-"""What the engine knows about each sequence of a batch. It lives on the device and changes in place."""
+"""What the step reads and writes. Each field is a tensor with a batch axis, which the step sees one sequence of."""
 
-from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import torch
+Field = Any  # a tensor, or one sequence's part of it as a NumPy or Triton value
 
 
-class State:
-    """`tokens` holds, in order: tokens whose keys are cached, pending tokens, and drafts to verify.
+class State(NamedTuple):
+    """The pending count is `length - cached`, so the paper's alignment (committed = cached + pending) cannot be
+    broken. It is at least one. Whatever lies further on in the cache is scratch."""
 
-    The pending count is `length - cached`, so the paper's alignment (committed = cached + pending) cannot
-    be broken, and is at least one. Whatever lies further on, here or in the cache, is scratch.
-    """
+    cached: Field
+    length: Field
+    drafts: Field
+    limit: Field  # a sequence stands still once its length reaches this
 
-    def __init__(self, batch: int, capacity: int, most_drafts: int, device: torch.device) -> None:
-        self.tokens = torch.zeros(batch, capacity, dtype=torch.int64, device=device)
-        self.counters = torch.zeros(4, batch, 1, dtype=torch.int64, device=device)
-        self.cached, self.length, self.drafts, self.limit = self.counters
-        self.draft_confidence = torch.zeros(batch, most_drafts, device=device)
 
-    def load(self, prompts: Sequence[Sequence[int]], limits: Sequence[int]) -> None:
-        """Start afresh. A sequence stands still once its length reaches its limit."""
-        for row, prompt in zip(self.tokens, prompts, strict=True):
-            row[: len(prompt)] = torch.tensor(prompt)
-        zeros = [0] * len(prompts)
-        self.counters.copy_(torch.tensor([zeros, [len(prompt) for prompt in prompts], zeros, limits])[..., None])
-        self.draft_confidence.zero_()
+class Choices(NamedTuple):
+    """The two best tokens for each of several places, and their probabilities."""
+
+    token: Field
+    confidence: Field
+    second: Field
+    second_confidence: Field
+
+
+class Plan(NamedTuple):
+    """The rows of a pass. The first four fields are those of `Rows`."""
+
+    tokens: Field
+    slots: Field
+    positions: Field
+    parents: Field
+    guesses: Field  # the first token of the row's branch: the mask, or a second choice
+    offered: Field  # how many drafts the chain holds
+
+
+class Outcome(NamedTuple):
+    """What a pass tells the host."""
+
+    committed: Field
+    offered: Field
+    accepted: Field
+    trusted: Field
+    tokens: Field  # the accepted drafts, the next token, the trusted drafts, then scratch

@@ -1,115 +1,142 @@
 """The one decoding step: which rows a pass holds, and what their predictions commit.
 
-A pass holds a chain (pending tokens, then drafts) and after it mask blocks, each hung on a chain row.
-Everything here is a tensor operation without a host read, so it is captured with the forward pass.
+A pass holds a chain (pending tokens, then drafts) and after it branches, each hung on a chain row. A branch is
+a run of masks, which may start with a second choice for the draft after that row.
+
+These functions see one sequence. They keep to what NumPy and Triton spell alike: a CPU runs them as they are,
+and a GPU compiles them with `xp` standing for `triton.language`, so that the CUDA Graph never waits for the
+host. Hence vectors have a power of two of lanes, and an `if` may test only `rules`.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
+import numpy as xp
 
-from bitmtp.engine.modes import Mode
-from bitmtp.engine.state import State
-from bitmtp.kernels.operands import Rows
-from bitmtp.models.model import Drafting
+from bitmtp.engine.state import Choices, Field, Outcome, Plan, State
 
 
-class Plan(NamedTuple):
-    rows: Rows
-    chain_end: Tensor  # [batch, 1]: the slot after the chain
-    hooks: Tensor  # [batch, blocks]: the slots on which the blocks hang
+@dataclass(frozen=True)
+class Rules:
+    """A mode for one model, as constants."""
+
+    width: int
+    masks: int  # the longest branch: its parent row already predicts the next token
+    mask_token: int
+    lookahead: int
+    second_choices: bool
+    lossy: bool
+    threshold: float
+    shortest_run: int
+    row_lanes: int
+    chain_lanes: int
+    # A row's worth is the chance that it yields a token, graded from 0 (certain) in sixths of a halving.
+    grades: int = 64
+    grades_a_halving: int = 6
+    grades_a_mask: int = 4  # each mask is taken to be worth 0.63 of the one before
 
 
-def causal_rows(state: State, offsets: Tensor) -> Rows:
-    """The tokens after the cached ones, each seeing all before it."""
-    slots = state.cached + offsets
-    return Rows(state.tokens.gather(1, slots), slots, slots, slots)
-
-
-def pass_width(mode: Mode, block_size: int) -> int:
-    if not mode.drafts:
-        return 1
-    most_pending = 1 if mode.lossless else block_size
-    return max(most_pending + block_size - 1, block_size + min(mode.lookahead, block_size) * (block_size - 1))
-
-
-class Step:
-    def __init__(self, mode: Mode, drafting: Drafting | None, device: torch.device) -> None:
-        self.mode = mode
-        block_size = drafting.block_size if drafting and mode.drafts else 1
-        self.mask_token_id = drafting.mask_token_id if drafting else 0
-        self.masks = block_size - 1  # rows in a block: its parent row already predicts the next token
-        self.blocks = min(max(mode.lookahead, 1), block_size)
-        self.shortest_run = mode.shortest_trusted_run(block_size)
-        self.offsets = torch.arange(pass_width(mode, block_size), device=device)
-        self.commit_offsets = torch.arange(2 * block_size - 1, device=device)  # a verified block and a trusted one
-
-    def plan(self, state: State) -> Plan:
-        rows = causal_rows(state, self.offsets)
-        if not self.masks:
-            return Plan(rows, state.length, state.cached)
-        chain_end = state.length + state.drafts
-        tokens = rows.tokens.masked_fill_(rows.slots >= chain_end, self.mask_token_id)
-        if not self.mode.lookahead:  # a block follows the last pending token directly, so the pass is causal
-            return Plan(rows, chain_end, state.length - 1)
-
-        hooks = state.length - 1 + self._likeliest_stops(state.draft_confidence)
-        beyond = rows.slots - chain_end
-        block = (beyond // self.masks).clamp_(0, self.blocks - 1)
-        parents = torch.where(beyond < 0, rows.slots, hooks.gather(1, block))
-        depth = (beyond - block * self.masks + 1).clamp_(min=0)
-        return Plan(Rows(tokens, rows.slots, parents + depth, parents), chain_end, hooks)
-
-    def accept(self, state: State, plan: Plan, predicted: Tensor, confidence: Tensor) -> None:
-        """Advance the state, given each row's top token and its probability."""
-        if self.masks:
-            self._accept_chain(state, plan, predicted, confidence)
+def plan(state: State, chain: Choices, rules: Rules) -> tuple[Plan]:
+    row, pending = xp.arange(0, rules.row_lanes), state.length - state.cached
+    slots = state.cached + row
+    if not rules.masks:
+        tokens = take(chain.token, row)
+        result = Plan(tokens, slots, slots, slots, tokens, 0 * pending)
+    else:
+        # Two branches for each count of accepted drafts: masks alone, and masks after a second choice.
+        branch = xp.arange(0, 2 * rules.chain_lanes)
+        if rules.lookahead:
+            offered, lengths = spend_rows(state, chain, rules)
         else:
-            state.tokens.scatter_(1, state.length, predicted)
-            state.length += 1
-        torch.minimum(state.length, state.limit, out=state.length)
-        # The newest token always stays pending: the next pass predicts from its row.
-        if self.mode.lossless:
-            torch.sub(state.length, 1, out=state.cached)
-        else:
-            torch.minimum(state.cached, state.length - 1, out=state.cached)
-
-    def _accept_chain(self, state: State, plan: Plan, predicted: Tensor, confidence: Tensor) -> None:
-        slots, inputs = plan.rows.slots[:, 1:], plan.rows.tokens[:, 1:]
-        right = (slots < state.length) | ((slots < plan.chain_end) & (inputs == predicted[:, :-1]))
-        last_row = _leading(right)  # the last row whose inputs were all right
-        last_slot = state.cached + last_row
-
-        first_mask_row = plan.chain_end - state.cached
-        if self.mode.lookahead:
-            drafted, block = (plan.hooks == last_slot).max(1, keepdim=True)
-            first_mask_row = first_mask_row + block * self.masks
-        else:
-            drafted = state.drafts == 0
-        mask_rows = (first_mask_row + self.offsets[: self.masks]).clamp_(max=len(self.offsets) - 1)
-
-        # The next token goes after the accepted chain, and the block's drafts after that.
-        torch.add(last_slot, 1, out=state.cached)
-        new_tokens = predicted.gather(1, torch.cat([last_row, mask_rows], 1))
-        state.tokens.scatter_(1, state.cached + self.offsets[: self.masks + 1], new_tokens)
-        torch.add(state.cached, 1, out=state.length)
-        if self.mode.threshold is not None:
-            run = _leading(confidence.gather(1, mask_rows) > self.mode.threshold)
-            trusted = drafted & (run >= self.shortest_run - 1)
-            state.length += run * trusted
-            drafted = drafted ^ trusted
-        torch.mul(drafted, self.masks, out=state.drafts)
-        if self.mode.lookahead:
-            torch.mul(confidence.gather(1, mask_rows), drafted, out=state.draft_confidence)
-
-    def _likeliest_stops(self, draft_confidence: Tensor) -> Tensor:
-        """The most probable counts of accepted drafts, taking confidences for probabilities."""
-        reached = F.pad(draft_confidence.cumprod(1), (1, 0), value=1.0)
-        return (reached - F.pad(reached[:, 1:], (0, 1))).topk(self.blocks).indices
+            offered, lengths = state.drafts, xp.where((branch == 0) & (state.drafts == 0), rules.masks, 0)
+        ends = pending + offered + xp.cumsum(lengths, 0)
+        own = xp.min(xp.where(row[:, None] < ends[None, :], branch[None, :], 2 * rules.chain_lanes), 1)
+        in_branch = (row >= pending + offered) & (own < 2 * rules.chain_lanes)  # rows left over are plain masks
+        depth = xp.where(in_branch, row + 1 - take(ends - lengths, own), 0)
+        parents = xp.where(in_branch, state.length - 1 + own // 2, slots)
+        guesses = xp.where(own % 2 == 1, take(chain.second, own // 2 + 1), rules.mask_token)
+        tokens = xp.where(depth == 1, guesses, rules.mask_token)
+        tokens = xp.where(row < pending + offered, take(chain.token, row), tokens)
+        result = Plan(tokens, slots, parents + depth, parents, guesses, offered)
+    return (result,)
 
 
-def _leading(flags: Tensor) -> Tensor:
-    """How many of each row's flags are set before the first that is not."""
-    return flags.cumprod(1).sum(1, keepdim=True)
+def spend_rows(state: State, chain: Choices, rules: Rules) -> tuple[Field, Field]:
+    """How many drafts to verify, and each branch's length: all rows down to the lowest worth that still fits."""
+    place, branch = xp.arange(0, rules.chain_lanes), xp.arange(0, 2 * rules.chain_lanes)
+    accepted, is_second = branch // 2, branch % 2 == 1
+    # Confidences stand for probabilities. None is quite certain, so that a chain can always be cut.
+    chances = xp.where(place == 0, 1.0, xp.where(place <= state.drafts, 0.98 * chain.confidence, 0.0))
+    reach = xp.cumprod(chances, 0)
+    reached, passed = take(reach, accepted), take(reach, accepted + 1)
+    stopped = reached - passed
+    rescued = xp.where(accepted < state.drafts, reached * take(chain.second_confidence, accepted + 1), 0.0)
+
+    lowest = xp.arange(0, rules.grades)[:, None]  # a plan for every grade at once
+    in_chain, goes_on = grade(reached, rules) <= lowest, grade(passed, rules) <= lowest
+    for_masks = lowest - xp.where(goes_on, grade(stopped, rules), grade(reached, rules))
+    for_second = lowest - grade(rescued, rules) + rules.grades_a_mask if rules.second_choices else 0 * for_masks
+    lengths = xp.maximum(xp.where(is_second[None, :], for_second, for_masks), 0) // rules.grades_a_mask
+    lengths = xp.where(in_chain, xp.minimum(lengths, rules.masks), 0)
+    if rules.lookahead <= rules.masks:
+        order = grade(stopped, rules) * rules.chain_lanes + accepted[None, :]
+        likelier = xp.sum(xp.where(order < xp.max(order, 0)[:, None], 1, 0), 1) // 2
+        lengths = xp.where(likelier[None, :] < rules.lookahead, lengths, 0)
+    drafts = xp.max(xp.where(in_chain, accepted[None, :], 0), 1)
+    fits = state.length - state.cached + drafts + xp.sum(lengths, 1) <= rules.width
+    best = xp.max(xp.where(fits, xp.arange(0, rules.grades), 0), 0)
+    return item(drafts, best), xp.sum(xp.where(lowest == best, lengths, 0), 0)
+
+
+def accept(state: State, rows: Plan, predicted: Choices, rules: Rules) -> tuple[State, Choices, Outcome]:
+    """The next state and chain, given each row's predictions."""
+    place, pending = xp.arange(0, rules.chain_lanes), state.length - state.cached
+    if not rules.masks:
+        last, drafts, sources = 0 * pending, 0 * pending, 0 * place
+    else:
+        row, depth = xp.arange(0, rules.row_lanes), rows.positions - rows.parents
+        wrong = (place >= pending - 1) & (take(predicted.token, place) != take(rows.tokens, place + 1))
+        last = xp.minimum(first(wrong), pending - 1 + rows.offered)  # the last row whose inputs were all right
+        # New drafts come from the branches on that row; from a second choice's if it was the next token.
+        apt = (rows.guesses == rules.mask_token) | (rows.guesses == item(predicted.token, last))
+        depth = xp.where(apt & (rows.parents == state.cached + last), depth, 0)
+        drafts = xp.max(depth, 0)
+        sources = xp.max(xp.where(depth[None, :] == place[:, None], row[None, :], 0), 1)
+        sources = xp.where(place == 0, last, sources)
+    chain = Choices(
+        take(predicted.token, sources),
+        take(predicted.confidence, sources),
+        take(predicted.second, sources),
+        take(predicted.second_confidence, sources),
+    )
+
+    accepted, trusted = last + 1 - pending, 0 * pending
+    if rules.lossy:
+        run = xp.minimum(first((place > 0) & (chain.confidence <= rules.threshold)), drafts + 1)
+        trusted = xp.where(run >= rules.shortest_run, run - 1, 0)
+        drafts = xp.where(run >= rules.shortest_run, 0, drafts)
+    length = xp.minimum(state.length + accepted + 1 + trusted, state.limit)
+    cached = xp.minimum(state.cached + last + 1, length - 1)  # the next pass predicts from the newest token's row
+    new = xp.arange(0, 2 * rules.chain_lanes)
+    tokens = xp.where(new < accepted, take(predicted.token, pending - 1 + new), take(chain.token, new - accepted))
+    outcome = Outcome(length - state.length, rows.offered, accepted, trusted, tokens)
+    return State(cached, length, drafts, state.limit), chain, outcome
+
+
+def grade(chances: Field, rules: Rules) -> Field:
+    """[1, lanes]. A chance too small for any grade gets one that no plan reaches."""
+    steps = xp.exp2(xp.arange(0, rules.grades) / -rules.grades_a_halving)
+    return xp.sum(xp.where(steps[:, None] > chances[None, :], 1, 0), 0)[None, :]
+
+
+def first(flags: Field) -> Field:
+    """The first lane that is set, or the count of lanes."""
+    return xp.min(xp.where(flags, xp.arange(0, flags.shape[0]), flags.shape[0]), 0)
+
+
+def take(values: Field, indices: Field) -> Field:
+    """`values[indices]`, and zero out of range."""
+    return xp.sum(xp.where(indices[:, None] == xp.arange(0, values.shape[0])[None, :], values[None, :], 0), 1)
+
+
+def item(values: Field, index: Field) -> Field:
+    return xp.sum(xp.where(xp.arange(0, values.shape[0]) == index, values, 0), 0)

@@ -15,7 +15,7 @@ from bitmtp.quant.scheme import EMBEDDING, HEAD
 
 
 class Cache(NamedTuple):
-    layers: Tensor  # [layers, batch, 2 * kv_heads, slots, head_size]
+    layers: Tensor  # [layers, sequences, 2 * kv_heads, slots, head_size]
     angles: Tensor  # the rotary table for as many positions
 
 
@@ -65,8 +65,8 @@ class Transformer:
         self.head: Weight = weights.get(HEAD, self.embedding)
         self.before_head = before(self.head, FINAL_NORM)
 
-    def new_cache(self, batch: int, slots: int) -> Cache:
-        shape = (len(self.layers), batch, 2 * self.config.num_key_value_heads, slots, self.architecture.head_size)
+    def new_cache(self, sequences: int, slots: int) -> Cache:
+        shape = (len(self.layers), sequences, 2 * self.config.num_key_value_heads, slots, self.architecture.head_size)
         layers = torch.zeros(shape, dtype=self.dtype, device=self.device)
         return Cache(layers, self.architecture.rotary_table(slots).to(self.device))
 
@@ -83,9 +83,9 @@ class Transformer:
             update = ops.linear(x, layer.down, prefill)
         return hidden, update
 
-    def logits(self, rows: Rows, cache: Cache, prefill: bool = False) -> Tensor:
+    def logits(self, hidden: Tensor, update: Tensor | None, prefill: bool = False) -> Tensor:
         """fp32 [rows, vocabulary]"""
-        x = self.kernels.add_residual(*self.forward(rows, cache, prefill), self.before_head)
+        x = self.kernels.add_residual(hidden, update, self.before_head)
         first, *others = self.kernels.linear(x, self.head, prefill)  # only a small vocabulary has others
         return sum(others, first)
 

@@ -8,36 +8,51 @@ from typing import NamedTuple
 
 from bitmtp.engine.engine import Engine
 from bitmtp.engine.modes import MODES, Mode
-from bitmtp.engine.step import pass_width
+from bitmtp.engine.sampling import Sampling
 from bitmtp.errors import BitMTPError
 from bitmtp.models.model import Drafting, Model
 
-# For each block size: every mode as the paper sizes it, then passes of 16, 31 and 61 rows.
-CASES = {8: list(MODES.values()), 16: [MODES["spec"], MODES["fused"], Mode(name="fused", lookahead=3)]}
+BLOCK_SIZE = 8
+CASES = [
+    *MODES.values(),
+    *(Mode(name="fused, no backoff", lookahead=None, rows=n, backoff=False) for n in (8, 16, 32, 64)),
+]
+
+
+class Workload(NamedTuple):
+    context: int
+    new_tokens: int
+    batch_size: int
+    sampling: Sampling
 
 
 class Timing(NamedTuple):
     mode: str
-    block_size: int
     rows: int
     step_seconds: float
     prefill_seconds: float
+    tokens_per_pass: float
 
 
-def time_steps(
-    model: Model, load: Callable[[Model], Engine], context: int, new_tokens: int, repeats: int
-) -> Iterator[Timing]:
-    """Medians of wall-clock times through `Engine.generate`, each after one untimed request.
+def time_steps(model: Model, load: Callable[[Model], Engine], workload: Workload, repeats: int) -> Iterator[Timing]:
+    """Medians of wall-clock times through `Engine.generate_many`, each after one untimed request.
 
-    A step takes as long whether or not its drafts are good, so any model is timed in every mode.
+    Any model is timed in every mode, with token 0 for a mask. Its drafts are then wrong, so `fused` backs off.
     """
+    context, new_tokens, batch_size, sampling = workload
     if context + new_tokens > model.architecture.context:
         raise BitMTPError(f"context + new_tokens is past the model's {model.architecture.context} positions")
-    prompt = random.Random(0).choices(range(model.architecture.config.vocab_size), k=context)
-    for block_size, modes in CASES.items():
-        engine = load(replace(model, drafting=Drafting(block_size=block_size, mask_token_id=0)))
-        for mode in modes:
-            _, *runs = [engine.generate(prompt, mode, new_tokens) for _ in range(repeats + 1)]
-            step, prefill = median(r.decode_seconds / r.passes for r in runs), median(r.prefill_seconds for r in runs)
-            yield Timing(mode.name, block_size, pass_width(mode, block_size), step, prefill)
-        del engine  # before the next is loaded
+    rng, vocabulary = random.Random(0), range(model.architecture.config.vocab_size)
+    prompts = [rng.choices(vocabulary, k=context) for _ in range(batch_size)]
+    engine = load(replace(model, drafting=Drafting(block_size=BLOCK_SIZE, mask_token_id=0)))
+
+    def time(mode: Mode) -> tuple[float, float, float]:
+        outs = engine.generate_many(prompts, mode, new_tokens, seed=0, batch_size=batch_size, **sampling.model_dump())
+        step = sum(out.decode_seconds for out in outs) / max(out.passes for out in outs)
+        return step, outs[0].prefill_seconds, new_tokens * batch_size / sum(out.passes for out in outs)
+
+    for case in CASES:
+        if case.lossless or not sampling.temperature:
+            mode = engine.mode(case, batch_size)
+            _, *runs = [time(mode) for _ in range(repeats + 1)]
+            yield Timing(mode.name, mode.width(BLOCK_SIZE), *map(median, zip(*runs, strict=True)))

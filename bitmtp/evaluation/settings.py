@@ -6,16 +6,22 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from bitmtp.engine.modes import Mode
+from bitmtp.engine.runtime import Runtime
+from bitmtp.engine.sampling import Sampling
 from bitmtp.models.source import ModelSettings
-from bitmtp.schema import Schema
 
 
-class EngineSettings(Schema):
+class EngineSettings(Sampling):
     """What every command that decodes is given."""
 
     model: ModelSettings
     device: str | None
     dtype: Literal["bfloat16", "float32"] | None
+    runtime: Runtime
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p)
 
 
 class EvalSettings(EngineSettings):

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+EXCLUDED = -1e30  # a score that never wins; finite, so that a softmax over nothing else stays free of NaN
+
 
 class Activations(NamedTuple):
     """The input of a linear layer."""
@@ -22,7 +24,7 @@ class Finish(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The rows of one pass, each field int64 [batch, width].
+    """The rows of one pass, int64 [batch, width].
 
     A row writes its key and value to its slot of the cache. It sees the slots up to its parent, and the
     `position - parent` slots that end at its own. For an ordinary row all three numbers are equal.
@@ -32,3 +34,13 @@ class Rows(NamedTuple):
     slots: Tensor
     positions: Tensor
     parents: Tensor
+    sequences: Tensor  # [batch]: whose part of the cache each run of rows uses
+
+
+class Sampler(NamedTuple):
+    """Each field is [batch]. A cut that is None is not made."""
+
+    seed: Tensor  # int64
+    temperature: Tensor
+    top_k: Tensor | None
+    top_p: Tensor | None

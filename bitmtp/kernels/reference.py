@@ -7,11 +7,16 @@ fp32; for int8 x ternary those sums are exact. `prefill` is the same in every mo
 Linear layers return fp32 partial sums [parts, rows, features], which the next operation adds up.
 """
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bitmtp.kernels.operands import Activations, Finish, Rows
+from bitmtp.kernels.noise import random_bits
+from bitmtp.kernels.operands import EXCLUDED, Activations, Finish, Rows, Sampler
 from bitmtp.quant.activations import to_int8
 from bitmtp.quant.packing import PackedMatrix, Weight, codes_times_64, slabs
 
@@ -52,9 +57,9 @@ def rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: 
     """Norm and rotate queries and keys, store keys and values, and return queries [rows, heads, size].
 
     gains: [2, size] for queries and keys. angles: [positions, 2, size / 2], cosines then sines.
-    cache: [batch, 2 * kv_heads, slots, size], keys then values.
+    cache: [sequences, 2 * kv_heads, slots, size], keys then values.
     """
-    batch, kv_heads, size = len(cache), cache.shape[1] // 2, cache.shape[3]
+    kv_heads, size = cache.shape[1] // 2, cache.shape[3]
     heads = qkv.double().sum(0).view(*rows.slots.shape, -1, size)
     queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=2)
     if gains is not None:
@@ -65,8 +70,7 @@ def rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: 
         low, high = x.chunk(2, -1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
-    sequence = torch.arange(batch, device=cache.device)[:, None]
-    cache[sequence, :, rows.slots] = torch.cat([turn(keys), values], 2).to(cache.dtype)
+    cache[rows.sequences[:, None], :, rows.slots] = torch.cat([turn(keys), values], 2).to(cache.dtype)
     return turn(queries).flatten(0, 1).to(cache.dtype)
 
 
@@ -79,16 +83,60 @@ def visible(key_slots: Tensor, slots: Tensor, positions: Tensor, parents: Tensor
 def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: bool) -> Activations:
     dtype = torch.float32 if prefill else torch.float64
     key_slots = torch.arange(int(rows.slots.max()) + 1, device=cache.device)
-    keys, values = cache[:, :, : len(key_slots)].to(dtype).chunk(2, 1)
+    keys, values = cache[:, :, : len(key_slots)].index_select(0, rows.sequences).to(dtype).chunk(2, 1)
     mask = visible(key_slots, *(x[:, None, :, None] for x in (rows.slots, rows.positions, rows.parents)))
     queries = queries.to(dtype).unflatten(0, rows.slots.shape).transpose(1, 2)
     mixed = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
     return _finish(mixed.transpose(1, 2).flatten(2).flatten(0, 1).double(), finish)
 
 
-def top_token(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's most probable token, the lowest id on a tie, and its probability."""
-    return logits.argmax(-1), logits.double().softmax(-1).amax(-1).float()
+def perturb(logits: Tensor, positions: Tensor, sampler: Sampler) -> Tensor:
+    """Scores whose top token is a sample: Gumbel noise, keyed by seed and position, on what the cuts leave.
+
+    As in Transformers, top-p divides the mass that top-k leaves. Ties at a cut are kept.
+    """
+    logits = logits.double().unflatten(0, positions.shape)
+    temperature = sampler.temperature[:, None, None]
+    tokens = torch.arange(logits.shape[2], device=logits.device)
+    uniform = (random_bits(sampler.seed[:, None, None], positions[..., None], tokens).double() + 0.5) / 2**32
+    scores = logits - temperature * uniform.neg_().log1p_().neg_().log_()
+    if sampler.top_k is not None:
+        counts = sampler.top_k.long()[:, None, None].expand(*positions.shape, 1)
+        logits = logits.masked_fill(logits < logits.topk(int(counts.max())).values.gather(2, counts - 1), EXCLUDED)
+    if sampler.top_p is not None:
+        ordered = logits.topk(int((logits > EXCLUDED).sum(2).max())).values
+        shares = (ordered / temperature).softmax(2)
+        needed = shares.cumsum(2) - shares < sampler.top_p[:, None, None]
+        logits = logits.masked_fill(logits < ordered.gather(2, needed.sum(2, keepdim=True) - 1), EXCLUDED)
+    return scores.masked_fill_(logits == EXCLUDED, EXCLUDED).flatten(0, 1).float()
+
+
+def top_tokens(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """[count, rows]: each row's best tokens, the lowest id first on a tie, and their probabilities."""
+    tokens = scores.argmax(-1, keepdim=True)
+    for _ in range(count - 1):
+        tokens = torch.cat([tokens, scores.scatter(1, tokens, -torch.inf).argmax(-1, keepdim=True)], 1)
+    return tokens.T.contiguous(), scores.double().softmax(-1).gather(1, tokens).T.float().contiguous()
+
+
+def for_each_sequence(
+    function: Callable[..., Any], constants: object, inputs: Sequence[Any], outputs: Sequence[Any]
+) -> None:
+    """Call `function(*inputs, constants)` on each sequence's part, on the host, and write what it returns.
+
+    Inputs and outputs are named tuples of contiguous tensors, [batch] or [batch, size]. The function sees
+    vectors padded with zeros to a power of two.
+    """
+
+    def padded(field: Tensor) -> np.ndarray:
+        missing = 2 ** (field.shape[1] - 1).bit_length() - field.shape[1] if field.dim() == 2 else 0
+        return (F.pad(field, (0, missing)) if missing else field).numpy(force=True)
+
+    by_sequence = [map(type(record), *map(padded, record)) for record in inputs]
+    results = [function(*records, constants) for records in zip(*by_sequence, strict=True)]
+    for record, returned in zip(outputs, zip(*results, strict=True), strict=True):
+        for field, values in zip(record, map(np.array, zip(*returned, strict=True)), strict=True):
+            field.copy_(torch.from_numpy(values[:, : field.shape[1]] if field.dim() == 2 else values))
 
 
 def _integer_product(codes: Tensor, weight: PackedMatrix) -> Tensor:

@@ -8,12 +8,17 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bitmtp import BitMTPError, Engine
+from bitmtp.engine.decoder import Decoder
 from bitmtp.engine.modes import MODES, Mode
+from bitmtp.engine.output import Transcript
+from bitmtp.engine.runtime import Runtime
+from bitmtp.engine.sampling import GREEDY
+from bitmtp.kernels.operands import Rows
 from tests.checkpoints import TERNARY_FORMS, VOCABULARY, bonsai
 from tests.engine import paper
-from tests.helpers import DEVICE, DEVICES, ON_GPU, ROOT, edit_json, needs_gpu, questions, relative_error
+from tests.helpers import DEVICE, DEVICES, ON_GPU, ROOT, edit_json, questions, relative_error
 
-LOSSLESS = ["spec", "fused", Mode(name="fused", lookahead=3)]
+LOSSLESS = ["spec", "fused", Mode(name="fused", lookahead=3), Mode(name="fused", lookahead=None, rows=64)]
 
 
 @pytest.fixture(scope="module", params=DEVICES)
@@ -59,21 +64,18 @@ def test_triton_kernels_decode_losslessly(run, tensor_core_sums):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("form", ["authors-d4", "llama-groups-of-64", "bitnet-multiplies"])
 def test_a_rows_logits_have_the_same_bits_at_every_width(tmp_path, form, device):
-    from bitmtp.engine.step import causal_rows
-
     TERNARY_FORMS[form](tmp_path)
     engine = Engine.from_pretrained(tmp_path, device)
     ids = random.Random(0).choices(range(VOCABULARY), k=110)
-    decoder = engine.decoder(len(ids), MODES["ar"])
+    decoder = engine.decoder(len(ids))
 
     def logits(width):
-        decoder.prefill([ids[:50]], [len(ids)])
-        decoder.state.tokens[0, : len(ids)] = torch.tensor(ids)
+        decoder.prefill(0, ids[:50], len(ids), GREEDY, 0)
         passes = []
-        for _ in range(60 // width):
-            rows = causal_rows(decoder.state, torch.arange(width, device=device))
-            passes.append(engine.transformer.logits(rows, decoder.cache))
-            decoder.state.cached += width
+        for slots in torch.arange(49, 109, device=device).view(-1, 1, width):
+            slots = slots.clone()
+            rows = Rows(torch.tensor(ids, device=device)[slots], slots, slots, slots, decoder.batch.sequences)
+            passes.append(engine.transformer.logits(*engine.transformer.forward(rows, decoder.cache)))
         return torch.cat(passes)
 
     plain = logits(1)
@@ -141,7 +143,11 @@ def test_every_eos_id_stops(tmp_path):
         ({"prompt": "a", "decode": "spec"}, "not trained to make them"),
         ({"prompt": "a", "stop": [""]}, "stop string"),
         ({"prompt": "a", "max_new_tokens": -1}, "max_new_tokens"),
-        ({"prompt": "a", "temperature": 0.7}, "temperature"),
+        ({"prompt": "a", "temperature": -1}, "temperature"),
+        ({"prompt": "a", "temperature": 1, "top_p": 0}, "top_p"),
+        ({"prompt": "a", "temperature": 1, "top_k": 0}, "top_k"),
+        ({"prompt": "a", "temperature": 1, "seed": -1}, "seed"),
+        ({"prompt": "a", "batch_size": 0}, "batch_size"),
     ],
 )
 def test_bad_requests_name_their_fault(tmp_path, request_, message):
@@ -167,19 +173,40 @@ def test_threads_take_turns(engine):
     assert texts == [engine.generate(prompt).text for prompt in prompts]
 
 
-@needs_gpu
-def test_graphs_decode_a_batch_as_they_do_each_prompt_alone(run):
-    from bitmtp.engine.decoder import Decoder
+def test_an_interrupt_at_any_point_leaves_the_engine_usable(engine, monkeypatch):
+    prompts = questions(3)
+    expected = [out.text for out in engine.generate_many(prompts, batch_size=2)]
+    for owner, name in ((Transcript, "extend"), (Decoder, "_set"), (Decoder, "_forward")):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            real, calls = getattr(owner, name), iter(range(2))
+            patch.setattr(
+                owner,
+                name,
+                lambda *a, real=real, calls=calls, **k: (next(calls, None) is None and interrupt()) or real(*a, **k),
+            )
+            engine.generate_many(prompts[::-1], batch_size=2)
+        assert [out.text for out in engine.generate_many(prompts, batch_size=2)] == expected
 
-    engine = Engine.from_pretrained(run)
-    prompts = [engine.encode(question) for question in questions(5)]
-    decoder = Decoder(engine.transformer, engine.model.drafting, len(prompts), 1024, graphs=True)
-    for mode in MODES.values():
-        decoder.prepare(mode)
-        decoder.prefill(prompts, [len(prompt) + 15 for prompt in prompts])
-        passes = [commits for commits, _ in zip(decoder.decode(mode), range(15), strict=False)]
-        for row, prompt in enumerate(prompts):
-            assert [t for commits in passes for t in commits[row]] == engine.generate(prompt, mode, 15).token_ids
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_batch_gives_each_prompt_what_it_gets_alone(engine, mode):
+    prompts = [*questions(7), [9] * 300, [5]]
+    alone = [engine.generate(prompt, mode, 40, stop="=") for prompt in prompts]
+    for size in (3, 32):
+        batched = engine.generate_many(prompts, mode, 40, stop="=", batch_size=size)
+        assert [(out.token_ids, out.text) for out in batched] == [(out.token_ids, out.text) for out in alone]
+    assert engine.generate_many([], mode) == []
+
+
+@pytest.mark.parametrize("switch", Runtime.model_fields)
+def test_each_part_of_the_runtime_can_be_turned_off(run, switch):
+    engine = Engine.from_pretrained(run, runtime=Runtime(**{switch: False}))
+    plain, drafted = (engine.generate(questions(1)[0], mode) for mode in ("ar", "fused"))
+    assert drafted.token_ids == plain.token_ids and drafted.passes < plain.passes
 
 
 def test_the_engine_imports_without_the_training_stack():

@@ -3,27 +3,41 @@
 import random
 from types import SimpleNamespace
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from bitmtp.engine.decoder import Decoder
-from bitmtp.engine.modes import MODES, Mode
-from bitmtp.kernels.reference import visible
+from bitmtp.engine.modes import MODES
+from bitmtp.engine.output import Transcript
+from bitmtp.engine.runtime import Runtime
+from bitmtp.engine.sampling import GREEDY
+from bitmtp.engine.scheduler import Job, serve
+from bitmtp.kernels import reference
 from bitmtp.models.model import Drafting
 from tests.engine import paper
+from tests.helpers import DEVICE, ON_GPU
 
 MASK, NEW_TOKENS = 50, 40
+HONEST = "as often as it is confident"
 
 
 class ToyModel:
     """Stands in for `Transformer`. Its cache holds the tokens themselves."""
 
-    device = torch.device("cpu")
-    kernels = SimpleNamespace(top_token=lambda pairs: (pairs[:, 0].long(), pairs[:, 1]))
+    config = SimpleNamespace(vocab_size=MASK + 1)
 
-    def __init__(self, draft_accuracy):
-        self.draft_accuracy = draft_accuracy
+    def __init__(self, draft_accuracy, steps=reference, device="cpu"):
+        """`steps` is the set of kernels that plans and accepts."""
+        self.draft_accuracy, self.device, self.widths = draft_accuracy, torch.device(device), []
+        self.kernels = SimpleNamespace(top_tokens=self.top_tokens, for_each_sequence=steps.for_each_sequence)
+
+    def top_tokens(self, pairs, count):
+        """Wrong drafts are one too high, so the second choice is then right."""
+        token, confidence = pairs.T
+        tokens, confidences = [token, (token - 1) % MASK], [confidence, (1 - confidence) * 0.8]
+        return torch.stack(tokens[:count]).long(), torch.stack(confidences[:count])
 
     def after(self, seen):
         """The next token after real ones; after masks, a guess at what would follow."""
@@ -31,43 +45,66 @@ class ToyModel:
         for _ in range(len(seen) - len(real) + 1):
             real.append(hash(tuple(real)) % MASK)
         rng = random.Random(hash(tuple(seen)))
-        right = seen[-1] != MASK or rng.random() < self.draft_accuracy
-        return real[-1] if right else (real[-1] + 1) % MASK, rng.choice([0.25, 0.5, 0.75, 1.0, 1.0, 1.0])
+        confidence = rng.choice([0.25, 0.5, 0.75, 1.0, 1.0, 1.0])
+        right = seen[-1] != MASK or rng.random() < (
+            confidence if self.draft_accuracy == HONEST else self.draft_accuracy
+        )
+        return real[-1] if right else (real[-1] + 1) % MASK, confidence
 
     def predict(self, tokens):
         return [self.after(tokens[: end + 1]) for end in range(len(tokens))]
 
-    def new_cache(self, batch, slots):
-        return torch.full((batch, slots), -1)
+    def new_cache(self, sequences, slots):
+        return torch.full((sequences, slots), -1, device=self.device)
 
     def forward(self, rows, cache, prefill=False):
-        cache.scatter_(1, rows.slots, rows.tokens)
+        cache[rows.sequences[:, None], rows.slots] = rows.tokens
+        return rows, cache
 
-    def logits(self, rows, cache):
-        self.forward(rows, cache)
-        sees = visible(torch.arange(cache.shape[1]), *(x[..., None] for x in rows[1:]))
-        seen = [stored[mask].tolist() for stored, masks in zip(cache, sees, strict=True) for mask in masks]
+    def logits(self, rows, cache, prefill):
+        self.widths.append(rows.slots.shape[1])
+        slots = torch.arange(cache.shape[1], device=self.device)
+        sees = reference.visible(slots, *(x[..., None] for x in (rows.slots, rows.positions, rows.parents)))
+        seen = [
+            stored[mask].tolist() for stored, masks in zip(cache[rows.sequences], sees, strict=True) for mask in masks
+        ]
         assert [len(tokens) - 1 for tokens in seen] == rows.positions.flatten().tolist()
-        return torch.tensor([self.after(tokens) for tokens in seen])
+        return torch.tensor([self.after(tokens) for tokens in seen], device=self.device)
+
+
+def toy_decoder(model, block_size, places):
+    return Decoder(model, Drafting(block_size=block_size, mask_token_id=MASK), places, 400, Runtime(graphs=False))
 
 
 def decode(model, prompts, mode, block_size):
     """Each prompt's new tokens and passes. Checks the alignment of state and cache after every pass."""
-    decoder = Decoder(model, Drafting(block_size=block_size, mask_token_id=MASK), len(prompts), 160, graphs=False)
-    decoder.prepare(mode)
-    decoder.prefill(prompts, [len(prompt) + NEW_TOKENS for prompt in prompts])
-    outputs, passes, state = [[] for _ in prompts], [0] * len(prompts), decoder.state
-    for commits in decoder.decode(mode):
-        for row, (prompt, output, fresh) in enumerate(zip(prompts, outputs, commits, strict=True)):
-            assert bool(fresh) == (len(output) < NEW_TOKENS)
-            output += fresh
-            passes[row] += bool(fresh)
-            committed, cached = prompt + output, int(state.cached[row])
-            pending = state.tokens[row, cached : state.length[row]].tolist()
-            assert decoder.cache[row, :cached].tolist() + pending == committed
-            assert 1 <= len(pending) <= (1 if mode.lossless else block_size)
-        if all(len(output) == NEW_TOKENS for output in outputs):
-            return list(zip(outputs, passes, strict=True))
+    decoder = toy_decoder(model, block_size, len(prompts))
+    launch, (state, chain, _, _) = decoder.prepare(mode, GREEDY, len(prompts)), decoder.batch
+    for place, prompt in enumerate(prompts):
+        decoder.prefill(place, prompt, len(prompt) + NEW_TOKENS, GREEDY, 0)
+    outputs, passes = [[] for _ in prompts], [0] * len(prompts)
+    while busy := [place for place, output in enumerate(outputs) if len(output) < NEW_TOKENS]:
+        outcomes = launch(busy)()
+        for place in busy:
+            outcome = outcomes[place]
+            assert outcome.tokens and outcome.accepted <= outcome.offered
+            outputs[place] += outcome.tokens
+            passes[place] += 1
+            if len(outputs[place]) < NEW_TOKENS:
+                cached = int(state.cached[place])
+                pending = chain.token[place, : state.length[place] - cached].tolist()
+                assert decoder.cache[place, :cached].tolist() + pending == prompts[place] + outputs[place]
+                assert len(pending) == 1 + outcome.trusted
+                assert len(outcome.tokens) == outcome.accepted + 1 + outcome.trusted
+    return list(zip(outputs, passes, strict=True))
+
+
+def plain(model, prompt, new_tokens=NEW_TOKENS):
+    return paper.decode(model.predict, prompt, "ar", 1, MASK, new_tokens)[0]
+
+
+def fused(**changes):
+    return MODES["fused"].model_copy(update=changes)
 
 
 prompt_batches = st.lists(st.lists(st.integers(0, MASK - 1), min_size=1, max_size=12), min_size=1, max_size=3)
@@ -84,18 +121,75 @@ def test_modes_follow_the_papers_rules(prompts, accuracy, block_size, name, data
     assert decode(model, prompts, mode.model_copy(update=rules), block_size) == expected
 
 
-@given(prompt_batches, accuracies, block_sizes, st.integers(0, 9))
-def test_lossless_modes_give_the_tokens_of_plain_decoding(prompts, accuracy, block_size, lookahead):
+@given(prompt_batches, accuracies, block_sizes, st.integers(2, 24), st.sampled_from([None, 1, 3]), st.booleans())
+def test_any_row_budget_gives_the_tokens_of_plain_decoding(prompts, accuracy, block_size, rows, lookahead, seconds):
     model = ToyModel(accuracy)
-    outputs = decode(model, prompts, Mode(name="any", lookahead=lookahead), block_size)
-    for prompt, (tokens, _) in zip(prompts, outputs, strict=True):
-        assert tokens == paper.decode(model.predict, prompt, "ar", block_size, MASK, NEW_TOKENS)[0]
+    outputs = decode(model, prompts, fused(rows=rows, lookahead=lookahead, second_choices=seconds), block_size)
+    assert [tokens for tokens, _ in outputs] == [plain(model, prompt) for prompt in prompts]
+    assert set(model.widths) == {rows}
 
 
 @given(block_sizes)
-def test_a_perfect_drafter_with_a_block_on_every_row_commits_a_block_a_pass(block_size):
-    [(_, passes)] = decode(ToyModel(1.0), [[1, 2]], Mode(name="any", lookahead=block_size), block_size)
+def test_a_perfect_drafter_with_rows_enough_commits_a_block_a_pass(block_size):
+    model = ToyModel(1.0)
+    model.after = lambda seen, after=model.after: (after(seen)[0], 1.0)
+    [(_, passes)] = decode(model, [[1, 2]], fused(rows=2 * block_size + 4), block_size)
     assert passes == 1 + -(-(NEW_TOKENS - 1) // block_size)
+
+
+def test_more_rows_more_places_to_draft_from_and_second_choices_each_save_passes():
+    modes = [
+        MODES["spec"],
+        fused(rows=16, lookahead=1, second_choices=False),
+        fused(rows=16, second_choices=False),
+        fused(rows=32, second_choices=False),
+        fused(rows=32),
+    ]
+    prompts = [[token] for token in range(8)]
+    passes = [sum(count for _, count in decode(ToyModel(HONEST), prompts, mode, 8)) for mode in modes]
+    assert passes == sorted(set(passes), reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("mode", "block_size"),
+    [*((mode, 8) for mode in MODES.values()), (fused(rows=13, lookahead=2), 5), (fused(rows=32, threshold=0.6), 8)],
+)
+def test_the_compiled_step_does_what_the_numpy_one_does(mode, block_size):
+    triton, prompts = pytest.importorskip("bitmtp.kernels.triton"), [[3, 4, 5], [6]] if ON_GPU else [[3, 4]]
+    expected = decode(ToyModel(0.8), prompts, mode, block_size)
+    assert decode(ToyModel(0.8, triton, DEVICE), prompts, mode, block_size) == expected
+
+
+def served(model, prompts, caps, mode, size):
+    jobs = [Job(0, p, len(p) + cap, Transcript(None, [], cap)) for p, cap in zip(prompts, caps, strict=True)]
+    list(serve(toy_decoder(model, 4, size), jobs, mode, GREEDY, size))
+    return [job.transcript.generation for job in jobs]
+
+
+@given(
+    st.lists(st.integers(1, 25), min_size=4, max_size=9), accuracies, st.integers(1, 4), st.sampled_from(list(MODES))
+)
+def test_a_refilled_batch_gives_each_prompt_what_it_gets_alone(caps, accuracy, size, name):
+    model, prompts = ToyModel(accuracy), [[index] * (1 + cap % 7) for index, cap in enumerate(caps)]
+    batched, alone = (served(model, prompts, caps, MODES[name], places) for places in (size, 1))
+    assert [out.token_ids for out in batched] == [out.token_ids for out in alone]
+    assert [len(out.token_ids) for out in batched] == caps
+
+
+def test_a_finished_place_is_refilled_at_once():
+    model = ToyModel(1.0)
+    served(model, [[1]] * 6, [30, 6, 6, 6, 6, 6], MODES["ar"], 2)
+    assert len(model.widths) == 30
+
+
+def test_failing_drafts_are_rested_and_tried_again():
+    model, mode = ToyModel(0.0), fused(rows=8, second_choices=False)
+    [out] = served(model, [[1]], [120], mode, 1)
+    assert out.token_ids == plain(model, [1], 120)
+    assert 8 in model.widths[-70:] and model.widths.count(8) <= 120 / 6
+    good = ToyModel(0.9)
+    served(good, [[1]], [120], mode, 1)
+    assert set(good.widths) == {8}
 
 
 def test_hybrid_has_the_papers_minimum_runs():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bitmtp.kernels import reference
-from bitmtp.kernels.operands import Activations, Finish, Rows
+from bitmtp.kernels.operands import EXCLUDED, Activations, Finish, Rows, Sampler
 from bitmtp.models.architecture import Architecture
 from bitmtp.models.model import new_quantization, pack_matrix
 from bitmtp.quant.activations import to_int8
@@ -113,7 +113,9 @@ def chain_and_blocks(cached):
     slots = torch.tensor(cached, device=DEVICE)[:, None] + torch.arange(11, device=DEVICE)
     parents = slots[:, [0, 1, 2, 3, 4, 1, 1, 1, 4, 4, 4]].contiguous()
     depths = torch.tensor([0, 0, 0, 0, 0, 1, 2, 3, 1, 2, 3], device=DEVICE)
-    return Rows(torch.zeros_like(slots), slots, parents + depths, parents)
+    return Rows(
+        torch.zeros_like(slots), slots, parents + depths, parents, torch.arange(len(cached), device=DEVICE).flip(0)
+    )
 
 
 def test_rotate(model):
@@ -150,7 +152,7 @@ def test_attention_has_the_same_bits_alone_and_in_a_wide_pass(model, cached):
     wide = triton.attend(queries, rows, cache, finish, False).values
     assert relative_error(wide, reference.attend(queries, rows, cache, finish, False).values) < 5e-3
     for row in range(5):
-        alone = Rows(*(field[:, row : row + 1].clone() for field in rows))
+        alone = Rows(*(field[:, row : row + 1].clone() for field in rows[:4]), rows.sequences)
         assert torch.equal(triton.attend(queries[row : row + 1], alone, cache, finish, False).values[0], wide[row])
 
 
@@ -162,9 +164,34 @@ def test_embed(model):
 
 
 @pytest.mark.parametrize("vocabulary", [333, 49152, 151669])
-def test_top_token_takes_the_first_of_equals(vocabulary):
-    logits = randn(3, vocabulary) * 3
-    logits[1, [300, 301, -1]] = logits[2, -1] = 20
-    (tokens, confidence), expected = triton.top_token(logits), reference.top_token(logits)
-    assert tokens.tolist() == [int(expected[0][0]), 300, vocabulary - 1]
+@pytest.mark.parametrize("count", [1, 2])
+def test_top_tokens_take_the_first_of_equals(vocabulary, count):
+    scores = randn(4, vocabulary) * 3
+    scores[1, [300, 301, -1]] = scores[2, -1] = 20
+    scores[3, 2:] = EXCLUDED
+    (tokens, confidence), expected = triton.top_tokens(scores, count), reference.top_tokens(scores, count)
+    assert torch.equal(tokens, expected[0])
+    assert (tokens[:, 1].tolist(), tokens[0, 2]) == ([300, 301][:count], vocabulary - 1)
     assert relative_error(confidence, expected[1]) < 1e-5
+
+
+@pytest.mark.parametrize("vocabulary", [333, 151669 if ON_GPU else 4500])
+@pytest.mark.parametrize(
+    ("top_k", "top_p"), [(None, None), ([1, 50], None), (None, [0.3, 0.9]), ([333, 20], [0.5, 0.8])]
+)
+def test_perturb_cuts_as_transformers_does_and_draws_the_references_noise(vocabulary, top_k, top_p):
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    logits = randn(4, vocabulary) * 3 - torch.tensor([0, 0, 30, 0], device=DEVICE)[:, None]  # one row is all negative
+    positions, temperature = torch.tensor([[0, 7], [7, 30_000]], device=DEVICE), [0.5, 1.0]
+    floats = (values and torch.tensor(values, device=DEVICE).float() for values in (temperature, top_k, top_p))
+    sampler = Sampler(torch.tensor([2**62 + 5, 9], device=DEVICE), *floats)
+    scores, expected = triton.perturb(logits, positions, sampler), reference.perturb(logits, positions, sampler)
+    for row in range(4):
+        warped = logits[row : row + 1].double() / temperature[row // 2]
+        for warper, values in ((TopKLogitsWarper, top_k), (TopPLogitsWarper, top_p)):
+            warped = warper(values[row // 2])(None, warped) if values else warped
+        assert torch.equal(expected[row] > EXCLUDED, warped[0].isfinite())
+    assert torch.allclose(scores, expected, atol=1e-4)
+    alone = Sampler(*(None if field is None else field[1:] for field in sampler))
+    assert torch.equal(triton.perturb(logits[3:].clone(), positions[1:, 1:].clone(), alone), scores[3:])

@@ -6,7 +6,9 @@ keys at places fixed by the model alone, partial results are added in order, and
 
 from bitmtp.kernels.triton.attention import attend, rotate
 from bitmtp.kernels.triton.matmul import linear
+from bitmtp.kernels.triton.portable import for_each_sequence
 from bitmtp.kernels.triton.rowwise import add_residual, gate
-from bitmtp.kernels.triton.vocabulary import embed, top_token
+from bitmtp.kernels.triton.sampling import perturb
+from bitmtp.kernels.triton.vocabulary import embed, top_tokens
 
-__all__ = ["add_residual", "attend", "embed", "gate", "linear", "rotate", "top_token"]
+__all__ = ["add_residual", "attend", "embed", "for_each_sequence", "gate", "linear", "perturb", "rotate", "top_tokens"]

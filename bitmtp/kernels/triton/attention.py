@@ -11,13 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bitmtp.kernels.operands import Activations, Finish, Rows
+from bitmtp.kernels.operands import EXCLUDED, Activations, Finish, Rows
 from bitmtp.kernels.triton.launch import launch, let_next_start, wait_for_inputs
 from bitmtp.kernels.triton.rowwise import empty_activations, finish_row, sum_parts, warps_for
 
 CHUNK = 64
 SPLITS = 16
-NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query that has seen no key yet stays free of NaN
+NO_SCORE = tl.constexpr(EXCLUDED)
 
 
 def rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: Rows, cache: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ def rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: 
     queries = cache.new_empty(count, heads, size)
     launch(
         _rotate_kernel, (count, heads + stored_heads), qkv, gains, angles, rows.slots, rows.positions,
-        queries, cache, count, rows.slots.shape[1], capacity, eps,
+        rows.sequences, queries, cache, count, rows.slots.shape[1], capacity, eps,
         PARTS=parts, HEADS=heads, KV_HEADS=stored_heads // 2, SIZE=size, num_warps=1,
     )  # fmt: skip
     return queries
@@ -35,14 +35,13 @@ def rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: 
 
 def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: bool) -> Activations:
     count, heads, size = queries.shape
-    batch, stored_heads, capacity, _ = cache.shape
-    kv_heads, width = stored_heads // 2, rows.slots.shape[1]
+    (batch, width), kv_heads, capacity = rows.slots.shape, cache.shape[1] // 2, cache.shape[2]
     splits, tile = (1, 64) if prefill else (SPLITS, 16)
     means = queries.new_empty(count, splits, heads, size)
     log_weights = queries.new_empty(count, splits, heads, dtype=torch.float32)
     launch(
         _attend_kernel, (batch * kv_heads, triton.cdiv(width * heads // kv_heads, tile), splits),
-        queries, cache, rows.slots, rows.positions, rows.parents, means, log_weights, width, capacity,
+        queries, cache, rows.slots, rows.positions, rows.parents, rows.sequences, means, log_weights, width, capacity,
         SCALE=math.log2(math.e) / math.sqrt(size), HEADS=heads, KV_HEADS=kv_heads, SIZE=size,
         TILE=tile, CHUNK=CHUNK, SPLITS=splits, num_stages=2 if prefill else 1,
     )  # fmt: skip
@@ -58,8 +57,8 @@ def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: 
 @triton.jit(do_not_specialize=["rows", "width", "capacity"])
 def _rotate_kernel(
     qkv: tl.tensor, gains: tl.tensor, angles: tl.tensor, slots: tl.tensor, positions: tl.tensor,
-    queries: tl.tensor, cache: tl.tensor, rows: tl.tensor, width: tl.tensor, capacity: tl.tensor,
-    eps: tl.tensor,
+    sequences: tl.tensor, queries: tl.tensor, cache: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    capacity: tl.tensor, eps: tl.tensor,
     PARTS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(EARLY)
@@ -68,6 +67,7 @@ def _rotate_kernel(
     row, head, d = tl.program_id(0), tl.program_id(1), tl.arange(0, HALF)
     angles += tl.load(positions + row) * SIZE + d
     cos, sin, slot = tl.load(angles), tl.load(angles + HALF), tl.load(slots + row)
+    sequence = tl.load(sequences + row // width)
     if gains is not None:
         gains += tl.where(head < HEADS, 0, SIZE) + d
         low_gain, high_gain = tl.load(gains), tl.load(gains + HALF)
@@ -84,7 +84,7 @@ def _rotate_kernel(
     if head < HEADS:
         out = queries + (row * HEADS + head) * SIZE
     else:
-        out = cache + ((row // width * 2 * KV_HEADS + head - HEADS).to(tl.int64) * capacity + slot) * SIZE
+        out = cache + ((sequence * 2 * KV_HEADS + head - HEADS) * capacity + slot) * SIZE
     tl.store(out + d, low.to(cache.dtype.element_ty))
     tl.store(out + HALF + d, high.to(cache.dtype.element_ty))
 
@@ -99,7 +99,7 @@ def _prefetch(addresses: tl.tensor) -> None:
 @triton.jit(do_not_specialize=["width", "capacity"])
 def _attend_kernel(
     queries: tl.tensor, cache: tl.tensor, slots: tl.tensor, positions: tl.tensor, parents: tl.tensor,
-    means: tl.tensor, log_weights: tl.tensor, width: tl.tensor, capacity: tl.tensor,
+    sequences: tl.tensor, means: tl.tensor, log_weights: tl.tensor, width: tl.tensor, capacity: tl.tensor,
     SCALE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
     TILE: tl.constexpr, CHUNK: tl.constexpr, SPLITS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -112,7 +112,7 @@ def _attend_kernel(
     slot, parent = tl.load(slots + row).to(tl.int32), tl.load(parents + row).to(tl.int32)
     before_block = slot - (tl.load(positions + row).to(tl.int32) - parent)
     end = tl.max(slot) + 1
-    keys = cache + (sequence * 2 * KV_HEADS + kv_head).to(tl.int64) * capacity * SIZE
+    keys = cache + (tl.load(sequences + sequence) * 2 * KV_HEADS + kv_head) * capacity * SIZE
     values = keys + capacity.to(tl.int64) * KV_HEADS * SIZE
     if EARLY:  # only a hint, since this pass's own keys are yet to be written
         lines = tl.minimum(split * CHUNK * SIZE + tl.arange(0, CHUNK * SIZE // 32) * 32, end * SIZE - 1)

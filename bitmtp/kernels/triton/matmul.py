@@ -17,6 +17,8 @@ ENOUGH_PROGRAMS, PLENTY_OF_PROGRAMS = 256, 1024
 MOST_PARTS = 8
 SHORTEST_SPAN, LONGEST_SPAN = 4, 16  # steps in a part
 MOST_PRELOADED_GROUPS = 20  # each holds four registers a thread
+MOST_PRELOADED_ROWS = 512  # over all of a part's groups
+WIDEST_TILE = 64
 DENSE_STEP = 64
 
 
@@ -29,7 +31,7 @@ def linear(x: Activations, weight: Weight, prefill: bool) -> Tensor:
         tile_rows = 64
     elif isinstance(weight, PackedMatrix) and x.scales is not None:
         narrowest = 8 if len(weight.scales) > 1 else 16  # with one scale a tensor, 16 measures faster
-        tile_rows = min(max(triton.next_power_of_2(rows), narrowest), 64)
+        tile_rows = min(max(triton.next_power_of_2(rows), narrowest), WIDEST_TILE)
     else:  # float products are only reproducible in one tile shape
         tile_rows = 16
 
@@ -41,7 +43,9 @@ def linear(x: Activations, weight: Weight, prefill: bool) -> Tensor:
     }  # fmt: skip
     if isinstance(weight, PackedMatrix):
         sizes["SCALE_STRIDE"] = outputs if len(weight.scales) > 1 else 0
-        sizes["PRELOAD"] = x.scales is not None and span <= MOST_PRELOADED_GROUPS and span * tile_rows <= 512
+        sizes["PRELOAD"] = (
+            x.scales is not None and span <= MOST_PRELOADED_GROUPS and span * tile_rows <= MOST_PRELOADED_ROWS
+        )
         launch(_ternary_kernel, grid, *x, weight.codes, weight.scales, out, rows, **sizes)
     else:
         launch(_dense_kernel, grid, x.values, weight, out, rows, **sizes)

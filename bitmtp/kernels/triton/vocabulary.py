@@ -22,16 +22,16 @@ def embed(table: Weight, tokens: Tensor) -> Tensor:
     return out
 
 
-def top_token(logits: Tensor) -> tuple[Tensor, Tensor]:
-    rows, vocabulary = logits.shape
+def top_tokens(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    rows, vocabulary = scores.shape
     chunks = triton.cdiv(vocabulary, CHUNK)
-    partial = logits.new_empty(rows, chunks), logits.new_empty(rows, chunks)
-    candidates = logits.new_empty(rows, chunks, dtype=torch.int32)
-    tokens, confidence = logits.new_empty(rows, dtype=torch.int64), logits.new_empty(rows)
-    launch(_top_of_chunk_kernel, (rows, chunks), logits, *partial, candidates, vocabulary, chunks, CHUNK)
+    partial = scores.new_empty(rows, chunks, count), scores.new_empty(rows, chunks, count)
+    candidates = scores.new_empty(rows, chunks, count, dtype=torch.int32)
+    tokens, confidence = scores.new_empty(count, rows, dtype=torch.int64), scores.new_empty(count, rows)
+    launch(_top_of_chunk_kernel, (rows, chunks), scores, *partial, candidates, vocabulary, count, CHUNK)
     launch(
-        _top_of_row_kernel, (rows,), *partial, candidates, tokens, confidence,
-        CHUNKS=chunks, BLOCK=triton.next_power_of_2(chunks), num_warps=1,
+        _top_of_row_kernel, (rows,), *partial, candidates, tokens, confidence, vocabulary,
+        CANDIDATES=chunks * count, COUNT=count, BLOCK=triton.next_power_of_2(chunks * count), num_warps=1,
     )  # fmt: skip
     return tokens, confidence
 
@@ -55,33 +55,45 @@ def _embed_kernel(
 
 
 @triton.jit
+def _pop_best(values: tl.tensor, tokens: tl.tensor, NO_TOKEN: tl.constexpr) -> tl.tuple:
+    """The best value, its token, and the values without it."""
+    best = tl.max(values)
+    token = tl.min(tl.where(values == best, tokens, NO_TOKEN))
+    return best, token, tl.where(tokens == token, float("-inf"), values)
+
+
+@triton.jit
 def _top_of_chunk_kernel(
-    logits: tl.tensor, maxima: tl.tensor, masses: tl.tensor, candidates: tl.tensor,
-    VOCABULARY: tl.constexpr, CHUNKS: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
+    scores: tl.tensor, maxima: tl.tensor, masses: tl.tensor, candidates: tl.tensor,
+    VOCABULARY: tl.constexpr, COUNT: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(EARLY)
     row, chunk = tl.program_id(0), tl.program_id(1)
-    token = chunk * CHUNK + tl.arange(0, CHUNK)
+    token, at = chunk * CHUNK + tl.arange(0, CHUNK), (row * tl.num_programs(1) + chunk) * COUNT
     wait_for_inputs(EARLY)
-    values = tl.load(logits + row * VOCABULARY + token, mask=token < VOCABULARY, other=float("-inf"))
-    best = tl.max(values)
-    tl.store(maxima + row * CHUNKS + chunk, best)
-    tl.store(masses + row * CHUNKS + chunk, tl.sum(tl.exp(values - best)))
-    tl.store(candidates + row * CHUNKS + chunk, tl.min(tl.where(values == best, token, VOCABULARY - 1)))
+    values = tl.load(scores + row * VOCABULARY + token, mask=token < VOCABULARY, other=float("-inf"))
+    for rank in tl.static_range(COUNT):
+        best, choice, others = _pop_best(values, token, VOCABULARY - 1)
+        tl.store(maxima + at + rank, best)
+        tl.store(candidates + at + rank, choice)
+        tl.store(masses + at + rank, 0.0 if rank else tl.sum(tl.exp(values - best)))  # the best stands for its chunk
+        values = others
 
 
 @triton.jit
 def _top_of_row_kernel(
     maxima: tl.tensor, masses: tl.tensor, candidates: tl.tensor, tokens: tl.tensor, confidence: tl.tensor,
-    CHUNKS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    VOCABULARY: tl.constexpr, CANDIDATES: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(EARLY)
-    row, chunk = tl.program_id(0), tl.arange(0, BLOCK)
-    at, real = row * CHUNKS + chunk, chunk < CHUNKS
+    row, k = tl.program_id(0), tl.arange(0, BLOCK)
+    at, real = row * CANDIDATES + k, k < CANDIDATES
     wait_for_inputs(EARLY)
     values = tl.load(maxima + at, mask=real, other=float("-inf"))
     choices = tl.load(candidates + at, mask=real, other=0)
-    best = tl.max(values)
-    mass = tl.sum(tl.load(masses + at, mask=real, other=0.0) * tl.exp(values - best))
-    tl.store(tokens + row, tl.min(tl.where(values == best, choices, tl.max(choices))))
-    tl.store(confidence + row, 1 / mass)
+    highest = tl.max(values)
+    mass = tl.sum(tl.load(masses + at, mask=real, other=0.0) * tl.exp(values - highest))
+    for rank in tl.static_range(COUNT):
+        best, token, values = _pop_best(values, choices, VOCABULARY - 1)
+        tl.store(tokens + rank * tl.num_programs(0) + row, token)
+        tl.store(confidence + rank * tl.num_programs(0) + row, tl.exp(best - highest) / mass)

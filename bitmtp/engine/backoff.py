@@ -1,0 +1,28 @@
+"""When drafts keep failing, wide passes only cost time. A request then decodes plainly for a while."""
+
+PRICE = 0.25  # of a wide pass over a plain one, in tokens
+MOST_CREDIT, FIRST_CREDIT, CREDIT_AFTER_REST = 4.0, 2.0, 0.5
+SHORTEST_REST, LONGEST_REST = 16, 64  # passes
+
+
+class Backoff:
+    """Counts tokens, not seconds, so that a request takes the same passes every time."""
+
+    def __init__(self) -> None:
+        self._credit, self._rest, self._next_rest = FIRST_CREDIT, 0, SHORTEST_REST
+
+    @property
+    def resting(self) -> bool:
+        return self._rest > 0
+
+    def record(self, accepted: int) -> None:
+        """Note one pass, and how many drafts it accepted."""
+        if self.resting and not accepted:
+            self._rest -= 1
+            return
+        self._rest, self._credit = 0, min(self._credit + accepted - PRICE, MOST_CREDIT)
+        if self._credit == MOST_CREDIT:
+            self._next_rest = SHORTEST_REST
+        elif self._credit < 0:
+            self._credit, self._rest = CREDIT_AFTER_REST, self._next_rest
+            self._next_rest = min(2 * self._next_rest, LONGEST_REST)

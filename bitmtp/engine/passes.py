@@ -1,0 +1,108 @@
+"""One decoding pass over a batch: plan the rows, predict, accept."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bitmtp.engine import step
+from bitmtp.engine.graph import Graph
+from bitmtp.engine.modes import Mode
+from bitmtp.engine.runtime import Runtime
+from bitmtp.engine.state import Choices, Outcome, Plan, State
+from bitmtp.engine.transformer import Cache, Transformer
+from bitmtp.kernels import reference
+from bitmtp.kernels.operands import Rows, Sampler
+from bitmtp.models.model import Drafting
+
+COUNTS = len(Outcome._fields) - 1  # the fields before its tokens
+
+
+class Batch(NamedTuple):
+    """All that the device knows about the sequences being decoded, but for their keys and values."""
+
+    state: State
+    chain: Choices  # the pending tokens, then the drafts
+    sampler: Sampler
+    sequences: Tensor
+
+    @classmethod
+    def idle(cls, size: int, drafting: Drafting | None, device: torch.device) -> "Batch":
+        ints, floats = partial(torch.ones, dtype=torch.int64, device=device), partial(torch.ones, device=device)
+        places = lanes(drafting.block_size if drafting else 1)
+        return cls(
+            State(0 * ints(size), ints(size), 0 * ints(size), ints(size)),
+            Choices(ints(size, places), floats(size, places), ints(size, places), floats(size, places)),
+            Sampler(ints(size), floats(size), floats(size), floats(size)),
+            torch.arange(size, device=device),
+        )
+
+    def select(self, index: Any) -> "Batch":
+        """Views for a slice, and copies for a list."""
+        records: Any = (type(record)(*(field[index] for field in record)) for record in self[:-1])
+        return Batch._make([*records, self.sequences[index]])
+
+
+def lanes(count: int) -> int:
+    return 2 ** (count - 1).bit_length()
+
+
+def make_rules(mode: Mode, drafting: Drafting | None) -> step.Rules:
+    block_size = drafting.block_size if drafting else 1
+    return step.Rules(
+        width=mode.width(block_size),
+        masks=block_size - 1 if mode.drafts else 0,
+        mask_token=drafting.mask_token_id if drafting else 0,
+        lookahead=block_size if mode.lookahead is None else mode.lookahead,
+        second_choices=mode.looks_ahead and mode.second_choices,
+        lossy=not mode.lossless,
+        threshold=mode.threshold or 0.0,
+        shortest_run=mode.shortest_trusted_run(block_size),
+        row_lanes=lanes(mode.width(block_size)),
+        chain_lanes=lanes(block_size),
+    )
+
+
+def make_pass(
+    transformer: Transformer, cache: Cache, batch: Batch, rules: step.Rules, steps: tuple[bool, ...], runtime: Runtime
+) -> Callable[[], Tensor]:
+    """A function that advances the batch, and returns a tensor for `read_outcomes`. `steps` is `Sampling.steps`."""
+    kernels, size, (noisy, by_count, by_mass) = transformer.kernels, len(batch.sequences), steps
+    for_each_sequence = (kernels if runtime.device_step else reference).for_each_sequence
+    seed, temperature, top_k, top_p = batch.sampler
+    sampler = Sampler(seed, temperature, top_k if by_count else None, top_p if by_mass else None)
+    zeros = batch.sequences.new_zeros
+    plan = Plan._make([*zeros(len(Plan._fields) - 1, size, rules.width), zeros(size)])
+    rows = Rows(plan.tokens, plan.slots, plan.positions, plan.parents, batch.sequences)
+    report = zeros(size * (COUNTS + 2 * rules.chain_lanes))  # in one piece, to reach the host in one copy
+    outcome = Outcome._make([*report[: size * COUNTS].view(COUNTS, size), report[size * COUNTS :].view(size, -1)])
+
+    def predict() -> Choices:
+        generic = not runtime.width_kernels
+        scores = transformer.logits(*transformer.forward(rows, cache, generic), generic)
+        if noisy:
+            scores = kernels.perturb(scores, plan.positions, sampler)
+        tokens, confidence = (
+            x.view(-1, size, rules.width) for x in kernels.top_tokens(scores, 1 + rules.second_choices)
+        )
+        return Choices(tokens[0], confidence[0], tokens[-1], confidence[-1])
+
+    def run(predict: Callable[[], Choices]) -> Tensor:
+        for_each_sequence(step.plan, rules, (batch.state, batch.chain), (plan,))
+        for_each_sequence(step.accept, rules, (batch.state, plan, predict()), (batch.state, batch.chain, outcome))
+        return report
+
+    if runtime.graphs and runtime.device_step:
+        return Graph(partial(run, predict))
+    return partial(run, Graph(predict) if runtime.graphs else predict)
+
+
+def read_outcomes(report: Tensor, size: int) -> Iterator[Outcome]:
+    """One for each sequence, in Python numbers."""
+    values = report.tolist()
+    room = len(values) // size - COUNTS
+    for index in range(size):
+        start, counts = size * COUNTS + index * room, values[index : size * COUNTS : size]
+        yield Outcome._make([*counts, values[start : start + counts[0]]])

@@ -1,0 +1,86 @@
+"""Serving requests from the places of a decoder, each refilled as soon as its request ends."""
+
+import random
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+
+import torch
+
+from bitmtp.engine.backoff import Backoff
+from bitmtp.engine.decoder import Decoder
+from bitmtp.engine.modes import MODES, Mode
+from bitmtp.engine.output import Transcript
+from bitmtp.engine.sampling import Sampling
+from bitmtp.engine.state import Outcome
+
+
+@dataclass
+class Job:
+    """A request that has been checked."""
+
+    index: int
+    prompt: list[int]
+    limit: int  # on its length, prompt included
+    transcript: Transcript
+    backoff: Backoff = field(default_factory=Backoff)
+    started: float = 0.0
+
+
+def serve(
+    decoder: Decoder, jobs: Sequence[Job], mode: Mode, sampling: Sampling, size: int
+) -> Iterator[list[tuple[Job, str]]]:
+    """After each pass, the jobs that it advanced, each with its new text."""
+    wide = decoder.prepare(mode, sampling, size)
+    may_rest = mode.looks_ahead and mode.backoff and mode.lossless
+    plain = decoder.prepare(MODES["ar"], sampling, size) if may_rest else wide
+    # With two passes queued, the GPU runs one while the host reads the other.
+    in_flight = 2 if decoder.runtime.graphs and decoder.runtime.device_step else 1
+    queued: deque[tuple[Callable[[], dict[int, Outcome]], dict[int, Job]]] = deque()
+    waiting, free, busy, counted = deque(jobs), list(range(size)), dict[int, Job](), 0.0
+
+    while waiting or busy:
+        while waiting and free:
+            place, job = free.pop(), waiting.popleft()
+            seconds = _start(decoder, place, job, sampling)
+            counted = counted + seconds if busy else job.started + seconds
+            busy[place] = job
+        while len(queued) < in_flight:
+            launch = plain if 2 * sum(job.backoff.resting for job in busy.values()) > len(busy) else wide
+            queued.append((launch(sorted(busy)), busy.copy()))
+
+        wait, riders = queued.popleft()
+        outcomes = wait()
+        riders = {place: job for place, job in riders.items() if busy.get(place) is job}  # others have since ended
+        advanced = [(job, job.transcript.extend(outcomes[place])) for place, job in riders.items()]
+        now = perf_counter()
+        for place, job in riders.items():
+            generation = job.transcript.generation
+            generation.decode_seconds += (now - counted) / len(riders)
+            generation.first_token_seconds = generation.first_token_seconds or now - job.started
+            job.backoff.record(outcomes[place].accepted)
+            if generation.finish_reason:
+                del busy[place]
+                free.append(place)
+                if busy and not waiting:
+                    decoder.release(place)
+        if riders:
+            counted = now
+            yield advanced
+
+
+def _start(decoder: Decoder, place: int, job: Job, sampling: Sampling) -> float:
+    """Prefill, and return the seconds that it took."""
+
+    def clock() -> float:
+        if decoder.device.type == "cuda":
+            torch.cuda.synchronize(decoder.device)
+        return perf_counter()
+
+    generation = job.transcript.generation
+    key = random.Random(generation.seed).getrandbits(63) if sampling.temperature else 0  # near seeds lie far apart
+    job.started = clock()
+    decoder.prefill(place, job.prompt, job.limit, sampling, key)
+    generation.prefill_seconds = clock() - job.started
+    return generation.prefill_seconds

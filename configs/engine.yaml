@@ -1,0 +1,10 @@
+# What every command that decodes shares.
+defaults:
+  - runtime: full
+  - _self_
+
+device: null # cpu, cuda or cuda:N; null takes a GPU if there is one
+dtype: null # of the cache and dense layers; null is bfloat16 on a GPU and float32 on a CPU
+temperature: 0 # 0 is greedy
+top_k: null
+top_p: 1
