@@ -1,7 +1,7 @@
 """When drafts keep failing, wide passes only cost time. A request then decodes plainly for a while."""
 
 PRICE = 0.25  # of a wide pass over a plain one, in tokens
-MOST_CREDIT, FIRST_CREDIT, CREDIT_AFTER_REST = 4.0, 2.0, 0.5
+MOST_CREDIT, FIRST_CREDIT, CREDIT_AFTER_REST = 8.0, 4.0, 0.5
 SHORTEST_REST, LONGEST_REST = 16, 64  # passes
 
 

@@ -19,7 +19,9 @@ from bitmtp.models.model import Drafting
 
 PREFILL_ROWS = 256
 COLDEST = 1e-6  # a temperature that float32 can divide by
-Launch = Callable[[list[int]], Callable[[], dict[int, Outcome]]]
+MakePass = Callable[[Batch], Callable[[], Tensor]]
+Wait = Callable[[], dict[int, Outcome]]  # for a pass to end; gives each place's outcome
+Launch = Callable[[list[int]], Wait]  # starts a pass over the busy places
 
 
 def prefill_chunk(transformer: Transformer, cache: Cache, prompt: Tensor, slots: Tensor, place: Tensor) -> Any:
@@ -45,8 +47,7 @@ class Decoder:
         self._prefill_graph = Graph(partial(self._prefill_chunk, self._slots, self._place)) if runtime.graphs else None
 
     def prepare(self, mode: Mode, sampling: Sampling, size: int) -> Launch:
-        """A function that starts a pass over the busy ones of the first `size` places, and returns one that waits
-        for their outcomes. Making it runs a pass, so this comes before `prefill`."""
+        """Passes over the first `size` places. Making them clobbers those, so this comes before `prefill`."""
         key = (mode, sampling.steps, size)
         if key not in self._launches:
             for place in range(size):
@@ -55,9 +56,8 @@ class Decoder:
             make = partial(
                 make_pass, self.transformer, self.cache, rules=rules, steps=sampling.steps, runtime=self.runtime
             )
-            batch = self.batch.select(slice(size))
-            launch = partial(_queue, make(batch), size) if self.device.type == "cuda" else partial(_run, make, batch)
-            self._launches[key] = launch
+            on_device = _on_gpu if self.device.type == "cuda" else _on_cpu
+            self._launches[key] = on_device(make, self.batch.select(slice(size)))
         return self._launches[key]
 
     def prefill(self, place: int, prompt: Sequence[int], limit: int, sampling: Sampling, seed: int) -> None:
@@ -98,24 +98,35 @@ class Decoder:
                 yield first, self._prefill_chunk(self._slots[:, : len(token_ids) - first], self._place)
 
 
-def _queue(run: Callable[[], Tensor], size: int, busy: list[int]) -> Callable[[], dict[int, Outcome]]:
-    """On a GPU, idle places ride along, so that one graph serves."""
-    report, arrived = run().to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+def _on_gpu(make: MakePass, batch: Batch) -> Launch:
+    """Idle places ride along, so that one graph serves."""
+    run = make(batch)
 
-    def wait() -> dict[int, Outcome]:
-        arrived.synchronize()
-        return dict(enumerate(read_outcomes(report, size)))
+    def launch(busy: list[int]) -> Wait:
+        report, arrived = run().to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
 
-    return wait
+        def wait() -> dict[int, Outcome]:
+            arrived.synchronize()
+            return dict(enumerate(read_outcomes(report, len(batch.sequences))))
+
+        return wait
+
+    return launch
 
 
-def _run(
-    make: Callable[[Batch], Callable[[], Tensor]], batch: Batch, busy: list[int]
-) -> Callable[[], dict[int, Outcome]]:
-    """On a CPU, every row costs, so only busy places take part."""
-    part = batch if len(busy) == len(batch.sequences) else batch.select(busy)
-    outcomes = dict(zip(busy, read_outcomes(make(part)(), len(busy)), strict=True))
-    if part is not batch:
+def _on_cpu(make: MakePass, batch: Batch) -> Launch:
+    """Every row costs, so only busy places take part."""
+    run_all = make(batch)
+
+    def run_some(busy: list[int]) -> Tensor:
+        part = batch.select(busy)
+        report = make(part)()
         for whole, advanced in zip((*batch.state, *batch.chain), (*part.state, *part.chain), strict=True):
             whole[busy] = advanced
-    return lambda: outcomes
+        return report
+
+    def launch(busy: list[int]) -> Wait:
+        report = run_all() if len(busy) == len(batch.sequences) else run_some(busy)
+        return lambda: dict(zip(busy, read_outcomes(report, len(busy)), strict=True))
+
+    return launch

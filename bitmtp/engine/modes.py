@@ -53,4 +53,7 @@ MODES = {
 
 
 def default_rows(on_gpu: bool, parameters: int, batch: int) -> int:
-    return max(16 // batch, 4)
+    """For each sequence. The timings behind these are in docs/performance.md."""
+    if batch == 1:
+        return 32 if on_gpu and parameters > 6e9 else 16
+    return 8 if on_gpu and (batch <= 16 or parameters < 1e9) else 4

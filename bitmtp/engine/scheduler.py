@@ -2,18 +2,17 @@
 
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 
 import torch
 
 from bitmtp.engine.backoff import Backoff
-from bitmtp.engine.decoder import Decoder
+from bitmtp.engine.decoder import Decoder, Wait
 from bitmtp.engine.modes import MODES, Mode
 from bitmtp.engine.output import Transcript
 from bitmtp.engine.sampling import Sampling
-from bitmtp.engine.state import Outcome
 
 
 @dataclass
@@ -37,7 +36,7 @@ def serve(
     plain = decoder.prepare(MODES["ar"], sampling, size) if may_rest else wide
     # With two passes queued, the GPU runs one while the host reads the other.
     in_flight = 2 if decoder.runtime.graphs and decoder.runtime.device_step else 1
-    queued: deque[tuple[Callable[[], dict[int, Outcome]], dict[int, Job]]] = deque()
+    queued: deque[tuple[Wait, dict[int, Job]]] = deque()
     waiting, free, busy, counted = deque(jobs), list(range(size)), dict[int, Job](), 0.0
 
     while waiting or busy:

@@ -32,7 +32,6 @@ class Rules:
     # A row's worth is the chance that it yields a token, graded from 0 (certain) in sixths of a halving.
     grades: int = 64
     grades_a_halving: int = 6
-    grades_a_mask: int = 4  # each mask is taken to be worth 0.63 of the one before
 
 
 def plan(state: State, chain: Choices, rules: Rules) -> tuple[Plan]:
@@ -68,14 +67,17 @@ def spend_rows(state: State, chain: Choices, rules: Rules) -> tuple[Field, Field
     chances = xp.where(place == 0, 1.0, xp.where(place <= state.drafts, 0.98 * chain.confidence, 0.0))
     reach = xp.cumprod(chances, 0)
     reached, passed = take(reach, accepted), take(reach, accepted + 1)
-    stopped = reached - passed
     rescued = xp.where(accepted < state.drafts, reached * take(chain.second_confidence, accepted + 1), 0.0)
+    stopped = reached - passed - rescued
+    # Each mask is worth less than the one before, by the mean chance of a draft. One of 0.6 pads the count.
+    mean = xp.sum(xp.where(place == 0, 0.6, chances), 0) / (state.drafts + 1)
+    fall = xp.maximum(grade(mean + 0 * reached, rules), 1)
 
     lowest = xp.arange(0, rules.grades)[:, None]  # a plan for every grade at once
     in_chain, goes_on = grade(reached, rules) <= lowest, grade(passed, rules) <= lowest
     for_masks = lowest - xp.where(goes_on, grade(stopped, rules), grade(reached, rules))
-    for_second = lowest - grade(rescued, rules) + rules.grades_a_mask if rules.second_choices else 0 * for_masks
-    lengths = xp.maximum(xp.where(is_second[None, :], for_second, for_masks), 0) // rules.grades_a_mask
+    for_second = lowest - grade(rescued, rules) + fall if rules.second_choices else 0 * for_masks
+    lengths = xp.maximum(xp.where(is_second[None, :], for_second, for_masks), 0) // fall
     lengths = xp.where(in_chain, xp.minimum(lengths, rules.masks), 0)
     if rules.lookahead <= rules.masks:
         order = grade(stopped, rules) * rules.chain_lanes + accepted[None, :]
@@ -102,11 +104,13 @@ def accept(state: State, rows: Plan, predicted: Choices, rules: Rules) -> tuple[
         drafts = xp.max(depth, 0)
         sources = xp.max(xp.where(depth[None, :] == place[:, None], row[None, :], 0), 1)
         sources = xp.where(place == 0, last, sources)
+    # A second choice's row saw the very tokens that will verify its draft. Only rounding can differ.
+    sure = take(rows.tokens, sources) != rules.mask_token
     chain = Choices(
         take(predicted.token, sources),
-        take(predicted.confidence, sources),
+        xp.where(sure, 1.0, take(predicted.confidence, sources)),
         take(predicted.second, sources),
-        take(predicted.second_confidence, sources),
+        xp.where(sure, 0.0, take(predicted.second_confidence, sources)),
     )
 
     accepted, trusted = last + 1 - pending, 0 * pending

@@ -8,6 +8,7 @@ Linear layers return fp32 partial sums [parts, rows, features], which the next o
 """
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -134,9 +135,9 @@ def for_each_sequence(
 
     by_sequence = [map(type(record), *map(padded, record)) for record in inputs]
     results = [function(*records, constants) for records in zip(*by_sequence, strict=True)]
-    for record, returned in zip(outputs, zip(*results, strict=True), strict=True):
-        for field, values in zip(record, map(np.array, zip(*returned, strict=True)), strict=True):
-            field.copy_(torch.from_numpy(values[:, : field.shape[1]] if field.dim() == 2 else values))
+    for field, *values in zip(chain(*outputs), *(chain(*records) for records in results), strict=True):
+        stacked = np.array(values)
+        field.copy_(torch.from_numpy(stacked[:, : field.shape[1]] if field.dim() == 2 else stacked))
 
 
 def _integer_product(codes: Tensor, weight: PackedMatrix) -> Tensor:

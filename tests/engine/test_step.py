@@ -186,7 +186,7 @@ def test_failing_drafts_are_rested_and_tried_again():
     model, mode = ToyModel(0.0), fused(rows=8, second_choices=False)
     [out] = served(model, [[1]], [120], mode, 1)
     assert out.token_ids == plain(model, [1], 120)
-    assert 8 in model.widths[-70:] and model.widths.count(8) <= 120 / 6
+    assert 8 in model.widths[-70:] and model.widths.count(8) <= 120 / 5
     good = ToyModel(0.9)
     served(good, [[1]], [120], mode, 1)
     assert set(good.widths) == {8}

@@ -17,8 +17,6 @@ ENOUGH_PROGRAMS, PLENTY_OF_PROGRAMS = 256, 1024
 MOST_PARTS = 8
 SHORTEST_SPAN, LONGEST_SPAN = 4, 16  # steps in a part
 MOST_PRELOADED_GROUPS = 20  # each holds four registers a thread
-MOST_PRELOADED_ROWS = 512  # over all of a part's groups
-WIDEST_TILE = 64
 DENSE_STEP = 64
 
 
@@ -31,7 +29,9 @@ def linear(x: Activations, weight: Weight, prefill: bool) -> Tensor:
         tile_rows = 64
     elif isinstance(weight, PackedMatrix) and x.scales is not None:
         narrowest = 8 if len(weight.scales) > 1 else 16  # with one scale a tensor, 16 measures faster
-        tile_rows = min(max(triton.next_power_of_2(rows), narrowest), WIDEST_TILE)
+        tile_rows = min(max(triton.next_power_of_2(rows), narrowest), 64)
+        while tile_rows > 16 and triton.cdiv(outputs, TILE_OUT) * parts * triton.cdiv(rows, tile_rows) < ENOUGH_PROGRAMS:
+            tile_rows //= 2  # a small matrix fills the GPU only in narrow tiles
     else:  # float products are only reproducible in one tile shape
         tile_rows = 16
 
@@ -44,7 +44,7 @@ def linear(x: Activations, weight: Weight, prefill: bool) -> Tensor:
     if isinstance(weight, PackedMatrix):
         sizes["SCALE_STRIDE"] = outputs if len(weight.scales) > 1 else 0
         sizes["PRELOAD"] = (
-            x.scales is not None and span <= MOST_PRELOADED_GROUPS and span * tile_rows <= MOST_PRELOADED_ROWS
+            x.scales is not None and span <= MOST_PRELOADED_GROUPS and tile_rows <= 16
         )
         launch(_ternary_kernel, grid, *x, weight.codes, weight.scales, out, rows, **sizes)
     else:
