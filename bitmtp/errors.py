@@ -1,10 +1,14 @@
-"""The one error that bad input raises."""
+"""The error that bad input raises."""
 
 from pydantic import ValidationError
 
 
 class BitMTPError(ValueError):
     """Something that the user can put right. The message names the cause in one line."""
+
+
+class AlreadyDone(BitMTPError):
+    """The folder holds this very job, finished. A sweep that is run again passes over it."""
 
 
 def one_line(error: BaseException) -> str:

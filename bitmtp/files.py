@@ -1,7 +1,9 @@
 """Reading and writing that never leaves half a result or replaces someone else's."""
 
+import gzip
 import json
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -49,3 +51,19 @@ def staged(target: Path) -> Iterator[Path]:
         if draft.is_dir() and target.is_dir():  # a rename cannot replace a folder that has files
             shutil.move(target, Path(scratch, "old"))
         draft.replace(target)
+
+
+def read_jsonl(path: Path) -> list[dict[str, Any]]:
+    """The objects of a JSON Lines file, which may be gzipped."""
+    records: list[dict[str, Any]] = []
+    number = 0
+    try:
+        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+            for number, line in enumerate(file, 1):  # noqa: B007
+                if line.strip():
+                    records.append(record := json.loads(line))
+                    if not isinstance(record, dict):
+                        raise ValueError("not a JSON object")
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        raise BitMTPError(f"cannot read {path} at line {max(number, 1)}: {one_line(error)}") from error
+    return records

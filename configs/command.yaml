@@ -11,8 +11,8 @@ hydra:
     dir: ${oc.select:out,runs/sweeps/${now:%Y-%m-%d_%H-%M-%S.%f}}
     subdir: ${hydra.job.num}
   callbacks:
-    guard:
-      _target_: bitmtp.cli.command.GuardSweepFolder
+    claim:
+      _target_: bitmtp.cli.sweeps.ClaimSweepFolder
   help:
     app_name: BitMTP
     footer: Choose from a group with group=option, set a value with key=value, and sweep with -m key=a,b.

@@ -4,11 +4,16 @@ defaults:
   - model: base # with no path: the newest finished training run, else the published 1.7B D8 checkpoint
   - decode: null # the fastest lossless mode that the model supports
   - task: embedded
+  - logger: wandb
   - _self_
+  - experiment: null
 
 limit: null # only the first items
 max_new_tokens: null # null keeps the task's own cap
 data_dir: null # local copies of the task's files; null fetches them
+batch_size: 1 # more gives the same answers sooner, but speeds that compare only with the same batch size
+seed: 0 # for sampling
+score: true # false only generates; bitmtp-score does the rest, on any machine
 out: runs/eval/${now:%Y-%m-%d_%H-%M-%S.%f}
 
 hydra:

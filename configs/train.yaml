@@ -4,7 +4,7 @@ defaults:
   - data: default
   - objective: mtp
   - trainer: default
-  - logger: csv
+  - logger: wandb
   - _self_
 
 device: null # cpu, cuda or cuda:N; null takes a GPU if there is one

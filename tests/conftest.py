@@ -1,4 +1,6 @@
 import os
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +29,29 @@ def tensor_core_sums(monkeypatch):
     monkeypatch.setattr(np, "matmul", lambda a, b, dtype: matmul(a, b, dtype=np.float64).astype(dtype))
 
 
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs one in this process, and returns what it printed."""
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        import_module(f"bitmtp.cli.{name}").main()
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def sandbox():
+    from bitmtp.evaluation.sandbox import NoSandbox
+    from tests.helpers import task
+
+    try:
+        task("mbpp_plus").check_scorer(None)
+    except NoSandbox as error:
+        pytest.skip(str(error))
+
+
 @pytest.fixture(scope="session")
 def run(tmp_path_factory):
     """A short run of the default recipe: fluent, with drafts that are right only some of the time."""
@@ -52,5 +77,5 @@ def smollm2():
 @pytest.fixture(scope="session")
 def data_dir():
     if "BITMTP_DATA" not in os.environ:
-        pytest.skip("set BITMTP_DATA to a folder with gsm8k_train.jsonl.gz and gsm8k_test.jsonl.gz")
+        pytest.skip("set BITMTP_DATA to a folder with the tasks' files, as docs/evaluation.md lists them")
     return Path(os.environ["BITMTP_DATA"])

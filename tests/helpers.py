@@ -8,6 +8,7 @@ from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
 
 from bitmtp.data.stories import stories
+from bitmtp.evaluation.task import build_task
 from bitmtp.models.chat import Chat
 
 ROOT = Path(__file__).parent.parent
@@ -22,10 +23,18 @@ def config(name, *overrides):
         return OmegaConf.to_container(compose(name, list(overrides)), resolve=True)
 
 
+def task(name, *overrides):
+    return build_task(config("eval", f"task={name}", *overrides)["task"])
+
+
+def files_under(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 def train_settings(*overrides):
     from bitmtp.training.settings import TrainSettings
 
-    return TrainSettings.model_validate(config("train", *overrides))
+    return TrainSettings.model_validate(config("train", "logger=csv", *overrides))
 
 
 def train(*overrides):

@@ -7,8 +7,8 @@ from pydantic import PositiveInt
 from bitmtp.cli.command import run_command
 from bitmtp.cli.models import open_checkpoint
 from bitmtp.errors import BitMTPError
-from bitmtp.evaluation.results import markdown_table
 from bitmtp.evaluation.settings import EngineSettings
+from bitmtp.reporting.formats import Table, to_markdown
 
 
 class BenchSettings(EngineSettings):
@@ -44,7 +44,7 @@ def run(settings: BenchSettings) -> None:
     workload = Workload(settings.context, settings.new_tokens, settings.batch_size, settings.sampling)
     timings = list(time_steps(model, load, workload, settings.repeats))
     rows = [[t.mode, str(t.rows), f"{t.step_seconds * 1e3:.3f}", f"{t.tokens_per_pass:.2f}"] for t in timings]
-    print(markdown_table([["decode", "rows", "step, ms", "tokens a pass"], *rows]))
+    print(to_markdown(Table(["decode", "rows", "step, ms", "tokens a pass"], rows)))
     plain = timings[0]
     rate = settings.batch_size / plain.step_seconds
     print(f"Plain decoding: {rate:,.1f} tok/s. Prefill: {plain.prefill_seconds * 1e3:,.1f} ms")

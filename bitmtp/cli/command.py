@@ -1,78 +1,49 @@
-"""What the commands share: Hydra's set-up, checked settings, and errors in one line."""
+"""What the commands share: Hydra's set-up and checked settings."""
 
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable
+from typing import TypeVar, cast
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
-from hydra.experimental.callback import Callback
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from pydantic import ValidationError
 
-from bitmtp.errors import BitMTPError, one_line
-from bitmtp.files import require_unused
+from bitmtp.cli.errors import plain_errors
+from bitmtp.cli.sweeps import JobFailed, current_sweep, sweep_job
+from bitmtp.errors import BitMTPError
 from bitmtp.schema import Schema
 
 Settings = TypeVar("Settings", bound=Schema)
-BAD_INPUT = (BitMTPError, ValidationError, HydraException, OmegaConfBaseException, OSError)
 
 
 def run_command(config_name: str, schema: type[Settings], run: Callable[[Settings], None]) -> None:
-    """Call `run` with the checked settings of each job. A sweep carries on past bad input, then fails."""
-    failed_jobs: dict[str, list[str]] = {}
+    """Call `run` with the checked settings of each job. A sweep carries on past a failed job, then fails."""
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves errors to us
 
     def job(config: DictConfig) -> None:
-        hydra_config = HydraConfig.get()
-        in_sweep = hydra_config.mode == RunMode.MULTIRUN
-        if in_sweep and "out" in config:
-            config.out = hydra_config.runtime.output_dir
-        try:
-            run(schema.model_validate(OmegaConf.to_container(config, resolve=True, throw_on_missing=True)))
-        except BAD_INPUT as error:
-            if not in_sweep:
-                _exit_with(error)  # raised, it would get a second line from Hydra
-            failed_jobs.setdefault(one_line(error), []).append(str(hydra_config.job.num))
+        _job(schema, run, config)
 
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves errors to us
-    _quieten_libraries()
     with plain_errors():
-        hydra.main(config_path="pkg://bitmtp.configs", config_name=config_name, version_base="1.3")(job)()
-        if failed_jobs:
-            raise BitMTPError("; ".join(f"job {', '.join(jobs)}: {cause}" for cause, jobs in failed_jobs.items()))
+        try:
+            hydra.main(config_path="pkg://bitmtp.configs", config_name=config_name, version_base="1.3")(job)()
+        except JobFailed as first:
+            raise BitMTPError(first.with_the_others()) from None
 
 
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except BAD_INPUT as error:
-        _exit_with(error)
-    except KeyboardInterrupt:
-        sys.exit(130)
+def _job(schema: type[Settings], run: Callable[[Settings], None], config: DictConfig) -> None:
+    """A launcher may run this in another process, on another machine."""
+    quieten_libraries()
+    sweep = current_sweep()
+    with sweep_job(sweep) if sweep else plain_errors():  # raised, an error would get a second line from Hydra
+        if sweep and "out" in config:
+            config = cast(DictConfig, OmegaConf.merge(config, {"out": HydraConfig.get().runtime.output_dir}))
+        run(schema.model_validate(OmegaConf.to_container(config, resolve=True, throw_on_missing=True)))
 
 
-class GuardSweepFolder(Callback):
-    """Hydra writes to a sweep's folder before any job runs."""
-
-    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        with plain_errors():
-            require_unused(Path(config.hydra.sweep.dir))
-
-
-def _exit_with(error: Exception) -> NoReturn:
-    sys.exit(f"error: {one_line(error).partition(' Config search path:')[0]}")
-
-
-def _quieten_libraries() -> None:
+def quieten_libraries() -> None:
     log = logging.getLogger("bitmtp")
     log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
     log.setLevel(logging.INFO)

@@ -1,28 +1,61 @@
 """`bitmtp-eval`, or `python eval.py`."""
 
+from typing import Any
+
 from bitmtp.cli.command import run_command
-from bitmtp.cli.models import choose_model, load_engine
+from bitmtp.cli.models import choose_model, load_engine, open_checkpoint
+from bitmtp.errors import BitMTPError
+from bitmtp.evaluation.results import check_out, claim, locked
+from bitmtp.evaluation.sandbox import NoSandbox
 from bitmtp.evaluation.settings import EvalSettings
-from bitmtp.files import require_unused
+from bitmtp.evaluation.task import build_task
+from bitmtp.tracking import wandb_run
 
 
 def run(settings: EvalSettings) -> None:
-    require_unused(settings.out)
+    out = settings.out
+    check_out(out)
     path, announcement = choose_model(settings.model)
     print(announcement, flush=True)
-    engine = load_engine(path, settings)
-    mode = engine.mode(settings.decode)
-    from bitmtp.evaluation.evaluate import evaluate
-    from bitmtp.evaluation.task import build_task
+    checkpoint = open_checkpoint(path, settings.model)
+    from bitmtp.evaluation.answers import Answerer
+    from bitmtp.evaluation.conditions import describe
+    from bitmtp.evaluation.evaluate import generate, score, summary
 
     task = build_task(settings.task | ({"max_new_tokens": settings.max_new_tokens} if settings.max_new_tokens else {}))
-    results = evaluate(engine, path, mode, task, task.items(settings.limit, settings.data_dir), settings.out)
-    print(
-        "{task}, {decode}{note}: score {score:.1f} on {n} items, {tokens_per_second:,.0f} tok/s, "
-        "{tokens_per_pass:.2f} tokens a pass. Results are in {out}".format(
-            **results, note="" if mode.lossless else " (lossy)", out=settings.out
-        )
-    )
+    items, obstacle = task.items(settings.limit, settings.data_dir), None
+    if not items:
+        raise BitMTPError(f"{task.name} has no items")
+    try:
+        if settings.score:
+            task.check_scorer(settings.data_dir)
+    except NoSandbox as error:  # generating is still worth while
+        print(f"Scoring will have to wait: {error}", flush=True)
+        obstacle = error
+    engine = load_engine(checkpoint, settings)
+    answerer = Answerer(engine, engine.mode(settings.decode, settings.batch_size), task, items, settings)
+    if answerer.cut_prompts:
+        print(f"{answerer.cut_prompts} of {len(items)} prompts are cut to {task.cut_prompts_to} tokens")
+
+    claim(out, conditions := describe(checkpoint, answerer))
+    with locked(out), wandb_run(settings.logger, out, "eval", conditions) as tracker:
+        try:
+            generate(answerer, out)
+        except KeyboardInterrupt:
+            print(f"To resume, repeat the command with out={out}")
+            raise
+        if obstacle:
+            raise BitMTPError(f"the generations are kept in {out}, but {obstacle}")
+        if not settings.score:
+            return print(f"Generated {len(items)} samples. To score them: bitmtp-score {out}")
+        results = score(task, items, out)
+        print(summary(results, out))
+        if tracker:
+            tracker.log(_figures(results, conditions))
+
+
+def _figures(results: dict[str, Any], conditions: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in results.items() if key not in conditions}
 
 
 def main() -> None:

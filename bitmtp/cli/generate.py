@@ -6,7 +6,7 @@ from functools import partial
 from pydantic import NonNegativeInt, PositiveInt
 
 from bitmtp.cli.command import run_command
-from bitmtp.cli.models import choose_model, load_engine
+from bitmtp.cli.models import choose_model, load_engine, open_checkpoint
 from bitmtp.engine.modes import Mode
 from bitmtp.errors import BitMTPError
 from bitmtp.evaluation.settings import EngineSettings
@@ -27,7 +27,7 @@ def run(prompt: str | None, settings: GenerateSettings) -> None:
         raise BitMTPError('pass prompt="..." or pipe the prompt in')
     path, announcement = choose_model(settings.model)
     print(announcement, file=sys.stderr)
-    engine = load_engine(path, settings)
+    engine = load_engine(open_checkpoint(path, settings.model), settings)
     request = [{"role": "user", "content": prompt}] if settings.chat else prompt
     stream = engine.stream(
         request,

@@ -1,8 +1,8 @@
 """Which model a command that does not train should use."""
 
-from functools import cache
 from typing import TYPE_CHECKING
 
+from bitmtp.cli.sweeps import current_sweep
 from bitmtp.errors import BitMTPError
 from bitmtp.evaluation.settings import EngineSettings
 from bitmtp.models.source import ModelSettings, locate
@@ -21,12 +21,8 @@ def choose_model(settings: ModelSettings) -> tuple[str, str]:
         return settings.path, f"Model: {settings.path}"
     if settings.shape:
         raise BitMTPError("this model config has no weights: train it, then pass model.path=RUN/model")
-    return _default_model()
-
-
-@cache  # a run that finishes during a sweep must not change the model of its later jobs
-def _default_model() -> tuple[str, str]:
-    if newest := newest_finished_model():
+    sweep = current_sweep()
+    if newest := sweep.newest_model if sweep else newest_finished_model():
         return str(newest), f"Model: {newest} (the newest finished training run)"
     return PUBLISHED_DEFAULT, f"Model: {PUBLISHED_DEFAULT} (published; no training run has finished here)"
 
@@ -38,8 +34,7 @@ def open_checkpoint(path: str, settings: ModelSettings) -> "Checkpoint":
     return Checkpoint(source, settings.weights, settings.int8_activations)
 
 
-def load_engine(path: str, settings: EngineSettings) -> "Engine":
-    checkpoint = open_checkpoint(path, settings.model)
+def load_engine(checkpoint: "Checkpoint", settings: EngineSettings) -> "Engine":
     from bitmtp.engine.engine import Engine
 
     return Engine(checkpoint.model, checkpoint.chat, settings.device, settings.dtype, runtime=settings.runtime)

@@ -1,14 +1,61 @@
-"""`bitmtp-report`: a table of a sweep's evaluations."""
+"""`bitmtp-report`: the paper's table for a sweep, as text, files, a page and a W&B report."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from bitmtp.cli.command import plain_errors
-from bitmtp.evaluation.results import comparison_table, read_evaluations
+from bitmtp.cli.errors import plain_errors
+from bitmtp.files import require_unused, staged, write_json
+from bitmtp.tracking import LoggerSettings
+
+MARKER = "report.json"  # a folder that has it holds a report of ours, which the next may replace
+
+
+def run(arguments: Namespace) -> None:
+    from bitmtp.reporting.comparison import compare
+    from bitmtp.reporting.formats import escape_markdown, to_csv, to_latex, to_markdown
+    from bitmtp.reporting.tables import details_table, main_table, notes, numbers_table
+
+    out, comparison = arguments.out or arguments.sweep / "report", compare(arguments.sweep)
+    if not (out / MARKER).is_file():
+        require_unused(out)
+    main, details = main_table(comparison), details_table(comparison)
+    listed = "\n".join(f"- {escape_markdown(note)}" for note in notes(comparison))
+    markdown = f"{to_markdown(main)}\n\n{listed}\n\n{to_markdown(details)}\n"
+    print(markdown, flush=True)
+
+    from bitmtp.reporting.page import render
+    from bitmtp.reporting.plots import draw
+    from bitmtp.reporting.wandb_report import publish
+
+    figures = draw(comparison)
+    page = render(comparison, figures)
+    latex = "".join(f"% {' '.join(note.split())}\n" for note in notes(comparison)) + f"{to_latex(main)}\n"
+    files = {
+        "table.md": markdown,
+        "table.csv": to_csv(numbers_table(comparison)),
+        "table.tex": latex,
+        "report.html": page,
+    }
+    write_json(out / MARKER, {"format_version": 1, "sweep": str(arguments.sweep)})
+    for name, text in files.items():
+        with staged(out / name) as draft:
+            draft.write_text(text, "utf-8")
+    print(f"Wrote {', '.join(files)} in {out}", flush=True)
+    if not arguments.no_wandb:
+        settings = LoggerSettings(
+            name="wandb", project=arguments.project, entity=arguments.entity, offline=not arguments.upload
+        )
+        print(f"W&B report: {publish(comparison, figures, page, settings, out)}")
 
 
 def main() -> None:
-    parser = ArgumentParser(description="Print every evaluation under a folder beside plain decoding.")
+    parser = ArgumentParser(description="Report every evaluation under a folder beside plain decoding.")
     parser.add_argument("sweep", type=Path)
+    parser.add_argument("--out", type=Path, help="where to write; the default is SWEEP/report")
+    wandb = parser.add_mutually_exclusive_group()
+    wandb.add_argument("--upload", action="store_true", help="publish to W&B, sample generations included")
+    wandb.add_argument("--no-wandb", action="store_true", help="leave out the offline W&B run and report")
+    parser.add_argument("--project", default="bitmtp", help="in W&B")
+    parser.add_argument("--entity", help="in W&B; the default is your own")
     with plain_errors():
-        print(comparison_table(read_evaluations(parser.parse_args().sweep)))
+        run(parser.parse_args())

@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from tokenizers.decoders import DecodeStream
 
 from bitmtp.engine.state import Outcome
-from bitmtp.models.chat import Chat
+
+if TYPE_CHECKING:  # reports read commits, and need not wait for Transformers
+    from bitmtp.models.chat import Chat
 
 
 class Commit(NamedTuple):
     """What a pass added: `accepted` of the `offered` drafts, then one token of its own, then `trusted` drafts.
 
-    The end of a generation may cut this short.
+    What lay past the end of the generation is not counted.
     """
 
     offered: int
@@ -36,10 +38,14 @@ class Generation:
     commits: list[Commit] = field(default_factory=list)  # one for each pass
 
 
+def cut_at_stop(text: str, stops: Sequence[str]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+
+
 class Transcript:
     """Takes tokens one at a time, so that the result cannot depend on how passes grouped them."""
 
-    def __init__(self, chat: Chat | None, stop: Sequence[str], max_new_tokens: int, seed: int | None = None) -> None:
+    def __init__(self, chat: "Chat | None", stop: Sequence[str], max_new_tokens: int, seed: int | None = None) -> None:
         self.generation = Generation(seed=seed)
         self._chat, self._stop, self._max_new_tokens = chat, stop, max_new_tokens
         self._eos_ids = chat.eos_ids if chat else ()
@@ -49,10 +55,19 @@ class Transcript:
 
     def extend(self, outcome: Outcome) -> str:
         """Record one pass, and return the text that is now certain."""
-        generation = self.generation
+        generation, before = self.generation, self.generation.decoded
+        text = self._add(outcome.tokens)
+        added, offered = generation.decoded - before, outcome.offered
+        accepted = min(outcome.accepted, added)
         generation.passes += 1
-        generation.commits.append(Commit(outcome.offered, outcome.accepted, outcome.trusted))
-        for token in outcome.tokens:
+        generation.commits.append(
+            Commit(min(offered, added) if generation.finish_reason else offered, accepted, max(added - accepted - 1, 0))
+        )
+        return text
+
+    def _add(self, tokens: Sequence[int]) -> str:
+        generation = self.generation
+        for token in tokens:
             generation.decoded += 1
             if token in self._eos_ids:
                 return self.finish("stop")
@@ -72,7 +87,6 @@ class Transcript:
     def finish(self, reason: Literal["stop", "length"]) -> str:
         """Close the generation, and return the rest of its text."""
         text = self._chat.decode(self.generation.token_ids) if self._chat else ""
-        stops = [text.index(stop) for stop in self._stop if stop in text]
-        self.generation.text = text[: min(stops, default=None)]
-        self.generation.finish_reason = "stop" if stops else reason
+        self.generation.text = cut_at_stop(text, self._stop)
+        self.generation.finish_reason = reason if self.generation.text == text else "stop"
         return self.generation.text[self._released :]

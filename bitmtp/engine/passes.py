@@ -41,8 +41,10 @@ class Batch(NamedTuple):
 
     def select(self, index: Any) -> "Batch":
         """Views for a slice, and copies for a list."""
-        records: Any = (type(record)(*(field[index] for field in record)) for record in self[:-1])
-        return Batch._make([*records, self.sequences[index]])
+        records: Any = self[:-1]
+        return Batch._make(
+            [*(record._make(field[index] for field in record) for record in records), self.sequences[index]]
+        )
 
 
 def lanes(count: int) -> int:
@@ -96,6 +98,8 @@ def make_pass(
 
     if runtime.graphs and runtime.device_step:
         return Graph(partial(run, predict))
+    if batch.sequences.is_cuda:
+        run(predict)  # compiles now, and not while a request is timed
     return partial(run, Graph(predict) if runtime.graphs else predict)
 
 

@@ -41,5 +41,4 @@ class Outcome(NamedTuple):
     committed: Field
     offered: Field
     accepted: Field
-    trusted: Field
     tokens: Field  # the accepted drafts, the next token, the trusted drafts, then scratch

@@ -122,7 +122,7 @@ def accept(state: State, rows: Plan, predicted: Choices, rules: Rules) -> tuple[
     cached = xp.minimum(state.cached + last + 1, length - 1)  # the next pass predicts from the newest token's row
     new = xp.arange(0, 2 * rules.chain_lanes)
     tokens = xp.where(new < accepted, take(predicted.token, pending - 1 + new), take(chain.token, new - accepted))
-    outcome = Outcome(length - state.length, rows.offered, accepted, trusted, tokens)
+    outcome = Outcome(length - state.length, rows.offered, accepted, tokens)
     return State(cached, length, drafts, state.limit), chain, outcome
 
 

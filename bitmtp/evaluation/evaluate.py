@@ -1,58 +1,46 @@
-"""Running a task on an engine, and writing what came of it."""
+"""The two halves of an evaluation, which may run on different machines."""
 
-import json
-from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
-from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from bitmtp.devices import describe_device
-from bitmtp.engine.engine import Engine
-from bitmtp.engine.modes import Mode
-from bitmtp.engine.output import Generation
-from bitmtp.evaluation.results import FORMAT_VERSION, RESULTS, SAMPLES
-from bitmtp.evaluation.task import Item, Task
+from bitmtp.errors import BitMTPError
+from bitmtp.evaluation.results import CONDITIONS, RESULTS, append_samples, read_record, read_samples, write_samples
+from bitmtp.evaluation.speed import measure_speed
+from bitmtp.evaluation.task import Item, Task, hash_items
 from bitmtp.files import write_json
 
+if TYPE_CHECKING:
+    from bitmtp.evaluation.answers import Answerer
 
-def evaluate(engine: Engine, model_name: str, mode: Mode, task: Task, items: list[Item], out: Path) -> dict[str, Any]:
-    prompts = [engine.encode(item.prompt) for item in items]  # one that is too long stops us before any output
-    longest = max(prompts, key=len)
-    # Sizes the cache, compiles and captures, so that none of it is timed.
-    next(iter(engine.stream(longest, mode, task.max_new_tokens)), None)
 
-    out.mkdir(parents=True, exist_ok=True)
-    generations: list[Generation] = []
-    scores: list[float] = []
-    with (out / SAMPLES).open("x", buffering=1) as samples:
-        for index, item in enumerate(tqdm(items, desc=f"{task.name}, {mode.name}", leave=False, mininterval=1)):
-            generations.append(engine.generate(prompts[index], mode, task.max_new_tokens, item.stop))
-            scores.append(item.score(generations[-1].text))
-            sample = {"index": index, "prompt": item.prompt, "reference": item.reference, "score": scores[-1]}
-            print(json.dumps(sample | asdict(generations[-1])), file=samples)
+def generate(answerer: "Answerer", folder: Path) -> None:
+    """Answer the items that the folder has no sample for."""
+    done, count = read_samples(folder), len(answerer.items)
+    write_samples(folder, done)  # without any unfinished line
+    missing = sorted(set(range(count)) - {sample["index"] for sample in done})
+    label = f"{answerer.task.name}, {answerer.mode.name}"
+    append_samples(folder, iter(tqdm(answerer.answer(missing), label, count, False, initial=len(done), mininterval=1)))
 
-    tokens, model = sum(generation.decoded for generation in generations), engine.model
-    results = {
-        "format_version": FORMAT_VERSION,
-        "task": task.name,
-        "decode": mode.name,
-        "n": len(items),
-        "score": 100 * fmean(scores),
-        "tokens_per_second": tokens / sum(generation.decode_seconds for generation in generations),
-        "tokens_per_pass": tokens / sum(generation.passes for generation in generations),
-        "tokens": tokens,
-        "model": model_name,
-        "origin": model.origin and model.origin.model_dump(),
-        "quantization": model.quantization and model.quantization.model_dump(),
-        "drafting": model.drafting and model.drafting.model_dump(),
-        "mode": mode.model_dump(),
-        "protocol": task.model_dump(),
-        "hardware": describe_device(engine.device),
-        "dtype": engine.dtype,
-        "versions": {package: version(package) for package in ("torch", "transformers")},
-    }
-    write_json(out / RESULTS, results)
-    return results
+
+def score(task: Task, items: list[Item], folder: Path) -> dict[str, Any]:
+    conditions, samples = read_record(folder / CONDITIONS), read_samples(folder)
+    if hash_items(items) != conditions["data_hash"]:
+        raise BitMTPError(f"{folder} was generated from other {task.name} data than is given here")
+    if len(samples) != len(items):
+        raise BitMTPError(f"{folder} has {len(samples)} of {len(items)} samples; repeat its command to finish it")
+    scores = task.score(items, samples)
+    write_samples(folder, [sample | added for sample, added in zip(samples, scores.of_items, strict=True)])
+    figures = {"score": scores.score, "percent": scores.percent, **measure_speed(samples), "metrics": scores.metrics}
+    write_json(folder / RESULTS, conditions | figures)
+    return conditions | figures
+
+
+def summary(results: dict[str, Any], folder: Path) -> str:
+    lossy = "" if results["mode"]["threshold"] is None else " (lossy)"
+    line = f"{results['task']}, {results['decode']}{lossy}: score {results['score']:.1f} on {results['n']} items"
+    if results["tokens"]:
+        batch = f" at batch {results['batch_size']}" if results["batch_size"] > 1 else ""
+        line += f", {results['tokens_per_second']:,.0f} tok/s{batch}, {results['tokens_per_pass']:.2f} tokens a pass"
+    return f"{line}. Results are in {folder}"

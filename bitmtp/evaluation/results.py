@@ -1,57 +1,96 @@
-"""Reading evaluations back, and setting them beside plain decoding."""
+"""An evaluation's folder: its conditions, its samples as they finish, and at last its results."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from bitmtp.errors import BitMTPError
-from bitmtp.files import check_version, read_json
+from filelock import FileLock, Timeout
 
-FORMAT_VERSION = 1
-RESULTS, SAMPLES = "results.json", "samples.jsonl"
-SAME_CONDITIONS = ("model", "quantization", "protocol", "n", "hardware", "dtype")
+from bitmtp.errors import AlreadyDone, BitMTPError
+from bitmtp.evaluation.task import Sample
+from bitmtp.files import check_version, read_json, require_unused, staged, write_json
 
-
-class Evaluation(NamedTuple):
-    results: dict[str, Any]
-    outputs: list[list[int]]
-
-
-def read_evaluations(folder: Path) -> list[Evaluation]:
-    evaluations = []
-    for path in sorted(folder.rglob(RESULTS), key=lambda path: (len(str(path)), path)):  # job 2 before job 10
-        results = read_json(path)
-        check_version(results, FORMAT_VERSION, path)
-        with path.with_name(SAMPLES).open() as samples:
-            evaluations.append(Evaluation(results, [json.loads(line)["token_ids"] for line in samples]))
-    if not evaluations:
-        raise BitMTPError(f"{folder} holds no finished evaluation")
-    return evaluations
+FORMAT_VERSION = 2
+CONDITIONS, SAMPLES, RESULTS, LOCK = "evaluation.json", "samples.jsonl", "results.json", ".lock"
+# Version 1 had no evaluation.json, ran greedily at batch 1, and did not record the rest.
+VERSION_1_LACKS = {
+    "batch_size": 1,
+    "sampling": None,
+    "runtime": {"width_kernels": True, "graphs": True, "device_step": True},
+    "percent": True,
+    **dict.fromkeys(["revision", "weights_hash", "stage", "shape", "data_hash", "limit"]),
+}
 
 
-def comparison_table(evaluations: list[Evaluation]) -> str:
-    """Markdown. A row is compared only with `ar` on the same model, protocol and hardware."""
-    rows = [["task", "decode", "score", "tok/s", "tokens a pass", "speed-up", "same as ar"]]
-    for results, outputs in evaluations:
-        speed_up = same = "-"
-        for plain in evaluations:
-            if plain.results["decode"] == "ar" and all(plain.results[k] == results[k] for k in SAME_CONDITIONS):
-                speed_up = f"{results['tokens_per_second'] / plain.results['tokens_per_second']:.2f}x"
-                same = f"{sum(a == b for a, b in zip(outputs, plain.outputs, strict=True))}/{len(outputs)}"
-        figures = (
-            f"{results['score']:.1f}",
-            f"{results['tokens_per_second']:,.0f}",
-            f"{results['tokens_per_pass']:.2f}",
+def check_out(folder: Path) -> None:
+    """The folder must be unused, or hold an evaluation."""
+    if not (folder / CONDITIONS).is_file():
+        require_unused(folder)
+
+
+def claim(folder: Path, conditions: dict[str, Any]) -> None:
+    """Begin an evaluation, or make sure that the one in the folder is this one, unfinished."""
+    conditions = json.loads(json.dumps({"format_version": FORMAT_VERSION, **conditions}))
+    if not (folder / CONDITIONS).is_file():
+        require_unused(folder)
+        return write_json(folder / CONDITIONS, conditions)
+    held = read_record(folder / CONDITIONS)
+    if differing := [key for key in conditions if held.get(key) != conditions[key]]:
+        raise BitMTPError(
+            f"{folder} already holds an evaluation with another {', '.join(differing)}; choose another out="
         )
-        rows.append([results["task"], results["decode"], *figures, speed_up, same])
-    models = [evaluation.results["model"] for evaluation in evaluations]
-    if len(set(models)) > 1:
-        rows = [[model, *row] for model, row in zip(["model", *models], rows, strict=True)]
-    return markdown_table(rows)
+    if (folder / RESULTS).is_file():
+        raise AlreadyDone(f"{folder} already holds a finished evaluation; choose another out=")
 
 
-def markdown_table(rows: list[list[str]]) -> str:
-    header, *body = [[cell.replace("|", "\\|") for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
-    lines = [header, ["-" * width for width in widths], *body]
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Two processes in one folder would count samples twice."""
+    try:
+        lock = FileLock(folder / LOCK).acquire(blocking=False)
+    except Timeout:
+        raise BitMTPError(f"another process is working in {folder}") from None
+    with lock:
+        yield
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """Conditions or results, in today's format."""
+    record = read_json(path)
+    if record.get("format_version") == 1:
+        record = VERSION_1_LACKS | record | {"format_version": FORMAT_VERSION}
+    check_version(record, FORMAT_VERSION, path)
+    return record
+
+
+def read_samples(folder: Path) -> list[Sample]:
+    """In the task's order. A last line without an end is one that a killed run left unfinished."""
+    path, samples = folder / SAMPLES, {}
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+        try:
+            sample = json.loads(line)
+            samples[sample["index"]] = sample
+        except (ValueError, TypeError, KeyError):
+            raise BitMTPError(f"line {number} of {path} is not a sample") from None
+    return [samples[index] for index in sorted(samples)]
+
+
+def write_samples(folder: Path, samples: list[Sample]) -> None:
+    with staged(folder / SAMPLES) as draft, draft.open("w") as file:
+        file.writelines(json.dumps(sample) + "\n" for sample in samples)
+
+
+def append_samples(folder: Path, samples: Iterator[Sample]) -> None:
+    with (folder / SAMPLES).open("a", buffering=1) as file:
+        for sample in samples:
+            file.write(json.dumps(sample) + "\n")
+
+
+def find_evaluations(folder: Path) -> list[Path]:
+    """Finished or not, at any depth."""
+    found = {path.parent for name in (CONDITIONS, RESULTS) for path in folder.rglob(name)}
+    if not found:
+        raise BitMTPError(f"{folder} holds no evaluation")
+    return sorted(found, key=lambda path: [(len(part), part) for part in path.parts])  # job 2 before job 10

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from bitmtp.engine.modes import Mode
 from bitmtp.engine.runtime import Runtime
 from bitmtp.engine.sampling import Sampling
 from bitmtp.models.source import ModelSettings
+from bitmtp.tracking import LoggerSettings
 
 
 class EngineSettings(Sampling):
@@ -30,4 +31,8 @@ class EvalSettings(EngineSettings):
     limit: PositiveInt | None
     max_new_tokens: PositiveInt | None
     data_dir: Path | None
+    batch_size: PositiveInt
+    seed: NonNegativeInt
+    score: bool
+    logger: LoggerSettings
     out: Path

@@ -1,33 +1,80 @@
 """What a task is. To add one, subclass `Task` and name the class in a file under configs/task/."""
 
+import hashlib
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from statistics import fmean
+from typing import Any, NamedTuple
 
-from pydantic import ImportString, PositiveInt, TypeAdapter
+from pydantic import Field, ImportString, PositiveInt, TypeAdapter
 
-from bitmtp.models.chat import Message
+from bitmtp.engine.sampling import GREEDY, Sampling
+from bitmtp.errors import BitMTPError
 from bitmtp.schema import Schema
+
+Sample = dict[str, Any]  # a line of samples.jsonl
 
 
 class Item(NamedTuple):
-    prompt: list[Message] | str
+    prompt: list[dict[str, Any]] | str  # chat messages, or text to continue
     reference: str
     stop: list[str]
-    score: Callable[[str], float]  # of a reply, from 0 to 1
+    score: Callable[[str], float] | None = None  # of a reply, from 0 to 1; or override `Task.score`
+    document: Any = None  # the record that it came from
+    source: Any = None  # whatever else `Task.score` needs
+    # To ask for likelihoods in place of a reply: (context, continuation) pairs, or whole texts as (text,).
+    likelihoods: Sequence[tuple[str, ...]] = ()
+    max_new_tokens: int = 256  # unless the task sets a cap
+    sampling: Sampling = GREEDY  # unless the user sets a temperature
+
+
+class Scores(NamedTuple):
+    score: float  # from 0 to 100, if `percent`
+    of_items: list[dict[str, Any]]  # to add to each sample: at least its `score`
+    metrics: dict[str, Any]  # anything else that the scorer gives
+    percent: bool = True
 
 
 class Task(Schema, ABC):
     """A task's fields are its protocol, and are recorded with its results."""
 
     name: str
-    max_new_tokens: PositiveInt
+    max_new_tokens: PositiveInt | None
+    # Two quirks of the BitMTP authors' harness, for comparing with their figures.
+    cut_prompts_to: int | None = Field(default=None, ge=2)  # keeps the first token and the last ones
+    late_stop: bool = False  # generates past stop strings, and cuts the text afterwards
 
     @abstractmethod
     def items(self, limit: int | None, data_dir: Path | None) -> list[Item]: ...
 
+    def check_scorer(self, data_dir: Path | None) -> None:
+        """Raise now whatever would stop `score` later."""
 
-def build_task(config: dict[str, object]) -> Task:
-    kind: type[Task] = TypeAdapter(ImportString).validate_python(config["kind"])
+    def score(self, items: list[Item], samples: list[Sample]) -> Scores:
+        scores = [item.score(sample["text"]) for item, sample in zip(items, samples, strict=True) if item.score]
+        return Scores(100 * fmean(scores), [{"score": score} for score in scores], {})
+
+
+def build_task(config: dict[str, Any]) -> Task:
+    kind = TypeAdapter[Any](ImportString).validate_python(config["kind"])
+    if not (isinstance(kind, type) and issubclass(kind, Task)):
+        raise BitMTPError(f"task.kind must name a subclass of Task, not {config['kind']}")
     return kind.model_validate({key: value for key, value in config.items() if key != "kind"})
+
+
+def hash_items(items: list[Item]) -> str:
+    """Of the content, so that compression and line endings do not count."""
+    digest = hashlib.sha256()
+    for item in items:
+        content = [item.prompt, item.reference, item.stop, item.likelihoods, item.document]
+        digest.update(json.dumps(content, sort_keys=True, default=str).encode())
+    return digest.hexdigest()
+
+
+def local_file(data_dir: Path, name: str) -> Path:
+    for path in (data_dir / f"{name}.gz", data_dir / name):
+        if path.expanduser().is_file():
+            return path.expanduser()
+    raise BitMTPError(f"data_dir {data_dir} has neither {name}.gz nor {name}")

@@ -58,6 +58,7 @@ class Checkpoint:
         except ValidationError as error:
             raise BitMTPError(f"cannot use {source.name}: {one_line(error)}") from error
 
+        self.marker = marker
         scheme = self.form.scheme if self.form else None
         if scheme and int8_activations is not None:
             scheme = scheme.model_copy(update={"int8_activations": int8_activations})

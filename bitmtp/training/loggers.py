@@ -5,17 +5,12 @@ from contextlib import contextmanager
 
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 
+from bitmtp.tracking import wandb_run
 from bitmtp.training.settings import TrainSettings
 
 
 @contextmanager
-def open_logger(settings: TrainSettings) -> Iterator[Logger]:
-    chosen, out = settings.logger, settings.out
-    if chosen.name == "csv":
-        yield CSVLogger(out, name="logs", flush_logs_every_n_steps=1)
-        return
-    logger = WandbLogger(out.name, out, offline=chosen.offline, project=chosen.project)
-    # Closing the run records its true exit status, and keeps a sweep's next job out of it.
-    with logger.experiment as run:
-        run.config.update(settings.model_dump(mode="json"))
-        yield logger
+def open_loggers(settings: TrainSettings) -> Iterator[list[Logger]]:
+    csv = CSVLogger(settings.out, name="logs", flush_logs_every_n_steps=1)
+    with wandb_run(settings.logger, settings.out, "train", settings.model_dump(mode="json")) as run:
+        yield [csv, WandbLogger(experiment=run, save_dir=settings.out)] if run else [csv]

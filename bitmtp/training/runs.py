@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from bitmtp.errors import BitMTPError
+from bitmtp.errors import AlreadyDone, BitMTPError
 from bitmtp.files import check_version, read_json, require_unused, write_json
 from bitmtp.models.source import MODEL_FOLDER
 from bitmtp.training.settings import TrainSettings
@@ -20,9 +20,10 @@ def check_out(settings: TrainSettings) -> None:
         return require_unused(settings.out)
     record = read_json(path)
     check_version(record, FORMAT_VERSION, path)
-    if record["finished"] or record["settings"] != _described(settings):
+    same = record["settings"] | {"logger": None} == _described(settings) | {"logger": None}
+    if record["finished"] or not same:
         kind = "a finished run" if record["finished"] else "a run with other settings"
-        raise BitMTPError(f"{settings.out} already holds {kind}; choose another out=")
+        raise (AlreadyDone if same else BitMTPError)(f"{settings.out} already holds {kind}; choose another out=")
 
 
 def record_run(settings: TrainSettings, finished: bool, **facts: Any) -> None:

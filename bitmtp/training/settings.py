@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from bitmtp.data.settings import DataSettings
 from bitmtp.models.source import ModelSettings
 from bitmtp.schema import BlockSize, Schema
+from bitmtp.tracking import LoggerSettings
 
 
 class ObjectiveSettings(Schema):
@@ -32,12 +33,6 @@ class TrainerSettings(Schema):
     log_every: PositiveInt
     checkpoint_every: PositiveInt
     keep_latents: bool
-
-
-class LoggerSettings(Schema):
-    name: Literal["csv", "wandb"]
-    project: str | None = None
-    offline: bool = True
 
 
 class TrainSettings(Schema):

@@ -16,7 +16,7 @@ from bitmtp.devices import describe_device, pick_device
 from bitmtp.models.checkpoint import Checkpoint
 from bitmtp.models.source import MODEL_FOLDER, Source
 from bitmtp.training.callbacks import Checkpoints, Metrics
-from bitmtp.training.loggers import open_logger
+from bitmtp.training.loggers import open_loggers
 from bitmtp.training.module import Schedule, TernaryModule
 from bitmtp.training.resume import read_progress
 from bitmtp.training.runs import RESUME, record_run
@@ -57,8 +57,8 @@ def train(settings: TrainSettings, source: Source | None) -> None:
 
     facts = {"steps": schedule.steps, "learning_rate": schedule.peak, "examples": len(examples)}
     record_run(settings, finished=False, **facts)
-    with open_logger(settings) as logger:
-        metrics = _fit(settings, trainee, examples, schedule, device, logger)
+    with open_loggers(settings) as loggers:
+        metrics = _fit(settings, trainee, examples, schedule, device, loggers)
     record_run(settings, finished=True, **facts, metrics=metrics)
     log.info(f"Saved {settings.out / MODEL_FOLDER}")
 
@@ -84,7 +84,7 @@ def _fit(
     examples: Dataset,
     schedule: Schedule,
     device: torch.device,
-    logger: Logger,
+    loggers: list[Logger],
 ) -> dict[str, float]:
     options, done = settings.trainer, 0
     if progress := read_progress(settings.out):
@@ -100,7 +100,7 @@ def _fit(
         accelerator=device.type,
         devices=[device.index] if device.type == "cuda" else 1,
         max_steps=schedule.steps,
-        logger=logger,
+        logger=loggers,
         callbacks=[metrics, Checkpoints(trainee, settings.out, options.checkpoint_every, options.keep_latents)],
         enable_checkpointing=False,
         enable_model_summary=False,

@@ -1,1 +1,2 @@
+# Files in the job's folder, and no W&B run.
 name: csv

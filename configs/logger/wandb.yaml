@@ -1,3 +1,5 @@
+# Those files, and a W&B run beside them.
 name: wandb
 project: bitmtp
+entity: null
 offline: true # false uploads

@@ -1,10 +1,11 @@
 # The paper's protocol.
-kind: bitmtp.evaluation.harness.HarnessTask
+defaults: [lm_eval, _self_]
+
 name: gsm8k
-max_new_tokens: 1024
 yaml: gsm8k/gsm8k.yaml
 files: { train: gsm8k_train.jsonl, test: gsm8k_test.jsonl }
+chat: true
 shots: 4
-fewshot_seed: 1234
+max_new_tokens: 1024
 filter: flexible-extract
 metric: exact_match

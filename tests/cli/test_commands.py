@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -12,23 +11,7 @@ import torch
 from bitmtp import Engine
 from bitmtp.engine.modes import MODES, Mode
 from tests.checkpoints import bonsai
-from tests.helpers import ROOT, config, questions, train_settings, write_records
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs one in this process, and returns what it printed."""
-
-    def run(name, *arguments):
-        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        import_module(f"bitmtp.cli.{name}").main()
-        return capsys.readouterr().out
-
-    return run
-
-
-def files_under(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+from tests.helpers import ROOT, config, files_under, questions, task, train_settings, write_records
 
 
 def test_the_quick_start_learns_the_task_and_drafts_it(command):
@@ -42,7 +25,9 @@ def test_the_quick_start_learns_the_task_and_drafts_it(command):
     ar, _, spec, _, _ = (json.loads(Path(f"sweep/{job}/results.json").read_text()) for job in range(5))
     assert (ar["task"], ar["decode"], ar["n"], ar["tokens_per_pass"]) == ("embedded", "ar", 100, 1)
     assert spec["score"] == ar["score"] >= 80 and spec["tokens_per_pass"] >= 2
-    (row,) = [line for line in command("report", "sweep").splitlines() if " spec " in line]
+    (row,) = [
+        line for line in command("report", "sweep").splitlines() if " spec " in line and line.startswith("| embedded")
+    ]
     assert "100/100" in row and f"{spec['tokens_per_second'] / ar['tokens_per_second']:.2f}x" in row
 
 
@@ -54,7 +39,7 @@ def test_eval_writes_a_sample_for_each_item(command, run):
     results = json.loads(Path("e/results.json").read_text())
     assert [len(sample["prompt"]) for sample in samples] == [9] * results["n"]
     assert results["tokens"] == sum(sample["decoded"] for sample in samples) <= 15
-    assert (results["decode"], results["quantization"]["int8_activations"]) == ("spec", True)
+    assert (results["decode"], results["quantization"]["int8_activations"]) == ("fused", True)
 
 
 def test_a_sweep_finishes_its_good_jobs_and_names_the_bad(command, run):
@@ -67,6 +52,13 @@ def test_generate_takes_any_text_as_the_prompt(command, run):
     text = questions(1)[0][0]["content"] + " 'a', ${b} = [c]"
     expected = Engine.from_pretrained(run).generate([{"role": "user", "content": text}], max_new_tokens=30).text
     assert command("generate", f"model.path={run}", f"prompt={text}", "max_new_tokens=30") == expected + "\n"
+
+
+def test_generate_samples_by_its_seed(command, run):
+    settings = {"max_new_tokens": 20, "temperature": 3, "top_k": 30, "top_p": 0.95, "seed": 7}
+    expected = Engine.from_pretrained(run).generate("Once", "ar", **settings).text
+    options = [f"{key}={value}" for key, value in settings.items()]
+    assert command("generate", f"model.path={run}", "prompt=Once", "chat=false", *options) == expected + "\n"
 
 
 def test_export_keeps_logits_and_licences(command, run):
@@ -89,7 +81,7 @@ def test_bench_times_every_mode_and_a_16_row_step(command):
     printed = command("bench", "model=tiny", "context=8", "new_tokens=3", "repeats=1")
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in printed.splitlines() if "|" in line][2:]
     assert printed.startswith("Random weights")
-    assert {row[0] for row in rows} == set(MODES) and "16" in [row[2] for row in rows]
+    assert {row[0] for row in rows} == {*MODES, "fused, no backoff"} and "16" in [row[1] for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +109,12 @@ def test_bench_times_every_mode_and_a_16_row_step(command):
         ("generate model.path=plain prompt=" + "x" * 600, "context of 512"),
         ("export model.path={run}", "out"),
         ("export model.path={run} out=taken/multirun.yaml format=gguf", "already holds"),
-        ("report taken", "no finished evaluation"),
+        ("report taken", "holds no evaluation"),
+        ("score taken", "holds no evaluation"),
+        ("evaluate model.path={run} decode=hybrid temperature=1", "greedy only"),
+        ("evaluate model.path={run} batch_size=0", "batch_size"),
+        ("evaluate model.path={run} task=mbpp_plus data_dir=taken", "MbppPlus-v0.2.0.jsonl"),
+        ("evaluate model.path={run} task=lm_eval", "task.name"),
     ],
 )
 def test_bad_input_is_one_line_and_changes_nothing(command, run, tmp_path, arguments, cause):
@@ -135,4 +132,6 @@ def test_every_config_is_valid():
     for group in ("model", "data", "objective", "trainer", "logger"):
         for file in (ROOT / "configs" / group).glob("*.yaml"):
             assert train_settings(f"{group}={file.stem}").seed == 0
+    for file in (ROOT / "configs/task").glob("*.yaml"):
+        assert task(file.stem, "experiment=authors_quirks", "task.name=any").late_stop
     assert {name: Mode(**config("eval", f"decode={name}")["decode"]) for name in MODES} == MODES

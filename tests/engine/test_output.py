@@ -21,7 +21,7 @@ def test_the_earliest_end_wins_however_passes_group_the_tokens(text, stops, data
     transcript, pieces, coming = Transcript(CHAT, stops, cap), [], [*tokens, CHAT.eos_ids[0], 70, 71]
     while (out := transcript.generation).finish_reason is None:
         count = data.draw(st.integers(1, 8))
-        pieces.append(transcript.extend(Outcome(count, 7, count - 1, 0, coming[:count])))
+        pieces.append(transcript.extend(Outcome(count, 7, count - 1, coming[:count])))
         del coming[:count]
     assert out.token_ids == kept
     assert "".join(pieces) == out.text == CHAT.decode(kept)[: min(stop_at, default=None)]

@@ -94,8 +94,7 @@ def decode(model, prompts, mode, block_size):
                 cached = int(state.cached[place])
                 pending = chain.token[place, : state.length[place] - cached].tolist()
                 assert decoder.cache[place, :cached].tolist() + pending == prompts[place] + outputs[place]
-                assert len(pending) == 1 + outcome.trusted
-                assert len(outcome.tokens) == outcome.accepted + 1 + outcome.trusted
+                assert len(pending) == len(outcome.tokens) - outcome.accepted <= (1 if mode.lossless else block_size)
     return list(zip(outputs, passes, strict=True))
 
 

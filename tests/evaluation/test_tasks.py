@@ -1,58 +1,98 @@
+"""Each task's prompts and marks. Those that take `data_dir` run on the published files."""
+
 import gzip
-import json
+from pathlib import Path
 
 import pytest
 
-from bitmtp import BitMTPError, Engine
-from bitmtp.evaluation.task import build_task
-from tests.helpers import config
+from bitmtp import BitMTPError
+from bitmtp.evaluation.task import hash_items
+from bitmtp.files import read_jsonl
+from tests.evaluation.stand_ins import write_tasks
+from tests.helpers import task
+
+FIVE = ["gsm8k", "math500", "ifeval", "humaneval_plus", "mbpp_plus"]
 
 
-def task(name, *overrides):
-    return build_task(config("eval", f"task={name}", *overrides)["task"])
+def marks(name, folder, reply):
+    chosen = task(name)
+    items = chosen.items(None, folder)
+    return chosen.score(items, [{"text": reply(item)} for item in items])
 
 
 def test_the_embedded_task_scores_the_last_number():
-    for item in task("embedded").items(None, None):
-        assert [item.score(reply) for reply in (item.reference, item.reference + " Or 99.", "")] == [1, 0, 0]
+    replies = [lambda item: item.reference, lambda item: item.reference + " Or 99.", lambda item: ""]
+    assert [marks("embedded", None, reply).score for reply in replies] == [100, 0, 0]
 
 
-def test_real_gsm8k_references_score_full_marks(data_dir):
-    items = task("gsm8k").items(None, data_dir)
-    assert len(items) == sum(item.score(item.reference) for item in items) == 1319
-    assert not any(item.score("It is 123456789.") for item in items)
+def test_math500_marks_by_value():
+    scores = marks("math500", write_tasks(), lambda item: r"Problem: easy. So $\boxed{0.5}$")
+    assert (scores.score, scores.of_items) == (50, [{"score": 1}, {"score": 0}])
 
 
-def test_gsm8k_prompts_and_replies_are_those_of_lm_evals_own_model(smollm2, tmp_path):
-    import lm_eval.tasks
-    from lm_eval.models.huggingface import HFLM
-    from lm_eval.tasks._yaml_loader import load_yaml
-
-    files = {split: str(tmp_path / f"gsm8k_{split}.jsonl.gz") for split in ("train", "test")}
-    for split, numbers in (("train", range(10, 30)), ("test", range(2, 4))):
-        with gzip.open(files[split], "wt") as file:
-            file.writelines(
-                json.dumps({"question": f"What is {n} + 1?", "answer": f"#### {n + 1}"}) + "\n" for n in numbers
-            )
-    theirs = load_yaml(f"{lm_eval.tasks.__path__[0]}/gsm8k/gsm8k.yaml", resolve_func=True)
-    theirs |= {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": files}}
-    samples = lm_eval.simple_evaluate(
-        HFLM(str(smollm2), dtype="float32", device="cpu"),
-        tasks=[theirs],
-        num_fewshot=4,
-        apply_chat_template=True,
-        gen_kwargs={"max_gen_toks": 16},
-        task_manager=lm_eval.tasks.TaskManager(include_defaults=False),
-    )["samples"]["gsm8k"]
-
-    engine = Engine.from_pretrained(smollm2, dtype="float32")
-    samples = [sample for sample in samples if sample["filter"] == "flexible-extract"]
-    for item, sample in zip(task("gsm8k").items(None, tmp_path), samples, strict=True):
-        assert engine.encode(item.prompt) == engine.encode(sample["arguments"][0][0])
-        reply = engine.generate(item.prompt, max_new_tokens=16, stop=item.stop).text
-        assert (reply, item.score(reply)) == (sample["resps"][0][0], sample["exact_match"])
+def test_ifeval_weighs_instructions_alike():
+    scores = marks("ifeval", write_tasks(), lambda item: "A wren")
+    assert scores.score == pytest.approx(200 / 3)
+    assert scores.of_items == [{"score": 0.5, "weight": 2}, {"score": 1, "weight": 1}]
+    assert scores.metrics["ifeval"]["prompt_level_strict_acc,none"] == 0.5
 
 
-def test_missing_task_files_are_named(tmp_path):
-    with pytest.raises(BitMTPError, match=r"neither gsm8k_train\.jsonl\.gz"):
-        task("gsm8k").items(None, tmp_path)
+@pytest.mark.parametrize(
+    ("name", "reply", "score"),
+    [
+        ("humaneval_plus", "    return b + a\n", 100),
+        ("humaneval_plus", "    return 3\n", 0),  # passes only the base tests
+        ("mbpp_plus", "Sure:\n```python\ndef add(a, b):\n    return b + a\nassert add(1, 1) == 3\n```\nDone.", 100),
+        ("mbpp_plus", "I cannot.", 0),
+    ],
+)
+def test_code_must_pass_the_base_and_the_plus_tests(sandbox, name, reply, score):
+    assert marks(name, write_tasks(), lambda item: reply).score == score
+
+
+@pytest.mark.parametrize("name", FIVE)
+def test_files_as_people_save_them_give_the_same_items(name):
+    clean, saved = write_tasks("clean"), write_tasks("saved")
+    for path in list(saved.glob("*.jsonl")):
+        Path(f"{path}.gz").write_bytes(gzip.compress(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n")))
+        path.unlink()
+    assert hash_items(task(name).items(None, saved)) == hash_items(task(name).items(None, clean))
+
+
+@pytest.mark.parametrize("name", FIVE)
+def test_missing_and_damaged_files_are_named(name, tmp_path):
+    with pytest.raises(BitMTPError, match=r"has neither \S+\.jsonl\.gz"):
+        task(name).items(None, tmp_path)
+    for tail, complaint in (('{"other": 1}\n', "record .* lacks"), ('{"cut": ', r"\.jsonl at line")):
+        folder = write_tasks(f"data{len(tail)}")
+        for path in folder.glob("*.jsonl"):
+            path.write_text(path.read_text() + tail)
+        with pytest.raises(BitMTPError, match=complaint):
+            task(name).items(None, folder)
+
+
+@pytest.mark.parametrize(("name", "count"), [("gsm8k", 1319), ("math500", 500)])
+def test_published_solutions_score_full_marks(data_dir, name, count):
+    right = marks(name, data_dir, lambda item: item.reference)
+    assert (right.score, len(right.of_items)) == (100, count)
+    assert marks(name, data_dir, lambda item: r"It is $\boxed{123456789}$.").score == 0
+
+
+def test_gpt4s_published_ifeval_replies_score_as_in_lm_eval(data_dir):
+    replies = {row["prompt"]: row["response"] for row in read_jsonl(data_dir / "ifeval_gpt4_responses.jsonl.gz")}
+    metrics = marks("ifeval", data_dir, lambda item: replies.get(item.document["prompt"], "")).metrics["ifeval"]
+    names = ("prompt_level_strict", "prompt_level_loose", "inst_level_strict", "inst_level_loose")
+    assert [round(metrics[f"{name}_acc,none"], 3) for name in names] == [0.771, 0.795, 0.836, 0.854]
+    assert marks("ifeval", data_dir, lambda item: "").score == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "count", "failing"),
+    # EvalPlus 0.3.1 never counts a pass of HumanEval/32.
+    [("humaneval_plus", "{}", 164, ["HumanEval/32"]), ("mbpp_plus", "Here:\n```python\n{}\n```", 378, [])],
+)
+def test_published_programs_pass(data_dir, sandbox, name, form, count, failing):
+    right = marks(name, data_dir, lambda item: form.format(item.reference)).of_items
+    assert (len(right), [one["task_id"] for one in right if not one["score"]]) == (count, failing)
+    wrong = "\n\ndef {0}(*_):\n    raise ValueError"
+    assert marks(name, data_dir, lambda item: form.format(wrong.format(item.document["entry_point"]))).score == 0

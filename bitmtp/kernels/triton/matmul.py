@@ -30,7 +30,9 @@ def linear(x: Activations, weight: Weight, prefill: bool) -> Tensor:
     elif isinstance(weight, PackedMatrix) and x.scales is not None:
         narrowest = 8 if len(weight.scales) > 1 else 16  # with one scale a tensor, 16 measures faster
         tile_rows = min(max(triton.next_power_of_2(rows), narrowest), 64)
-        while tile_rows > 16 and triton.cdiv(outputs, TILE_OUT) * parts * triton.cdiv(rows, tile_rows) < ENOUGH_PROGRAMS:
+        while (
+            tile_rows > 16 and triton.cdiv(outputs, TILE_OUT) * parts * triton.cdiv(rows, tile_rows) < ENOUGH_PROGRAMS
+        ):
             tile_rows //= 2  # a small matrix fills the GPU only in narrow tiles
     else:  # float products are only reproducible in one tile shape
         tile_rows = 16
@@ -43,9 +45,7 @@ def linear(x: Activations, weight: Weight, prefill: bool) -> Tensor:
     }  # fmt: skip
     if isinstance(weight, PackedMatrix):
         sizes["SCALE_STRIDE"] = outputs if len(weight.scales) > 1 else 0
-        sizes["PRELOAD"] = (
-            x.scales is not None and span <= MOST_PRELOADED_GROUPS and tile_rows <= 16
-        )
+        sizes["PRELOAD"] = x.scales is not None and span <= MOST_PRELOADED_GROUPS and tile_rows <= 16
         launch(_ternary_kernel, grid, *x, weight.codes, weight.scales, out, rows, **sizes)
     else:
         launch(_dense_kernel, grid, x.values, weight, out, rows, **sizes)

@@ -1,0 +1,77 @@
+"""A sweep's folder. Its jobs may run on other machines, so what they share is written there."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from bitmtp.cli.errors import BAD_INPUT, plain_errors
+from bitmtp.errors import AlreadyDone, BitMTPError, one_line
+from bitmtp.files import check_version, read_json, require_unused, write_json
+from bitmtp.training.runs import newest_finished_model
+
+FORMAT_VERSION = 1
+RECORD = "sweep.json"
+
+
+class Sweep(NamedTuple):
+    folder: Path
+    newest_model: str | None  # when it began: a run that finishes later must not change its jobs' model
+
+
+class ClaimSweepFolder(Callback):
+    """The folder must be unused, or hold this very sweep. Hydra writes there before any job runs."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        path = Path(config.hydra.sweep.dir, RECORD)
+        overrides = [text for text in config.hydra.overrides.task if not text.startswith("out=")]
+        command = [config.hydra.job.config_name, *overrides]
+        with plain_errors():
+            if path.is_file():
+                check_version(record := read_json(path), FORMAT_VERSION, path)
+                if record["command"] != command:
+                    raise BitMTPError(f"{path.parent} already holds another sweep; choose another out=")
+                return
+            require_unused(path.parent)
+            newest = newest_finished_model()
+            write_json(
+                path, {"format_version": FORMAT_VERSION, "command": command, "newest_model": newest and str(newest)}
+            )
+
+
+def current_sweep() -> Sweep | None:
+    if not HydraConfig.initialized() or HydraConfig.get().mode != RunMode.MULTIRUN:
+        return None
+    folder = Path(HydraConfig.get().sweep.dir)
+    return Sweep(folder, read_json(folder / RECORD)["newest_model"])
+
+
+class JobFailed(Exception):
+    """Raised with the sweep's folder. Hydra runs every job, then raises the first failure alone."""
+
+    def with_the_others(self) -> str:
+        jobs: dict[str, list[str]] = {}
+        for note in sorted(Path(self.args[0]).glob("*.failed"), key=lambda note: (len(note.name), note)):
+            jobs.setdefault(note.read_text().strip(), []).append(note.stem)
+        return "; ".join(f"job {', '.join(numbers)}: {cause}" for cause, numbers in jobs.items())
+
+
+@contextmanager
+def sweep_job(sweep: Sweep) -> Iterator[None]:
+    number = HydraConfig.get().job.num
+    note = sweep.folder / f"{number}.failed"
+    note.unlink(missing_ok=True)
+    try:
+        yield
+    except AlreadyDone:
+        print(f"Job {number} had already finished")
+    except Exception as error:
+        note.write_text(one_line(error) + "\n")
+        if isinstance(error, BAD_INPUT):
+            raise JobFailed(str(sweep.folder)) from error
+        raise

@@ -1,0 +1,85 @@
+"""Putting a task's items to the engine."""
+
+from collections.abc import Iterator
+from itertools import chain
+from types import SimpleNamespace
+from typing import Any
+
+from bitmtp.engine.engine import Engine, Request
+from bitmtp.engine.modes import Mode
+from bitmtp.engine.output import Generation, cut_at_stop
+from bitmtp.engine.sampling import Sampling
+from bitmtp.errors import BitMTPError
+from bitmtp.evaluation.settings import EvalSettings
+from bitmtp.evaluation.task import Item, Sample, Task
+
+WARM_UP_TOKENS = 4
+
+
+def generate_all(
+    engine: Engine, asked: dict[int, tuple[Request, Sampling]], decode: str | Mode | None, batch_size: int, seed: int
+) -> Iterator[tuple[int, Generation]]:
+    """Each index with its generation, as it finishes. Every index has a seed of its own, whatever else is asked."""
+
+    def those_with(sampling: Sampling) -> Iterator[tuple[int, Generation]]:
+        indices = [index for index, (_, its) in asked.items() if its == sampling]
+        requests = [asked[index][0]._replace(seed=seed * 2**32 + index) for index in indices]
+        return ((indices[at], out) for at, out in engine.as_completed(requests, decode, sampling, batch_size))
+
+    return chain(*map(those_with, dict.fromkeys(sampling for _, sampling in asked.values())))
+
+
+class Answerer:
+    """Making one checks every prompt, so that a task that cannot finish does not start."""
+
+    def __init__(self, engine: Engine, mode: Mode, task: Task, items: list[Item], settings: EvalSettings) -> None:
+        self.engine, self.mode, self.task, self.items, self.settings = engine, mode, task, items, settings
+        self.cut_prompts = 0
+        self._asked: dict[int, tuple[Request, Sampling]] = {}
+        for index, item in enumerate(items):
+            try:
+                if item.likelihoods:
+                    self._check_lengths(item)
+                else:
+                    self._asked[index] = self._request(item)
+            except BitMTPError as error:
+                raise BitMTPError(f"item {index} of {task.name}: {error}") from error
+        # Also compiles whatever the timings should leave out.
+        kinds = {
+            sampling: request._replace(max_new_tokens=WARM_UP_TOKENS) for request, sampling in self._asked.values()
+        }
+        for sampling, request in kinds.items():
+            list(engine.as_completed([request], mode, sampling))
+
+    def answer(self, indices: list[int]) -> Iterator[Sample]:
+        """Unscored samples, as they finish."""
+        asked = {index: self._asked[index] for index in indices if index in self._asked}
+        for index, out in generate_all(self.engine, asked, self.mode, self.settings.batch_size, self.settings.seed):
+            yield self._sample(index, **vars(out) | {"text": cut_at_stop(out.text, self.items[index].stop)})
+        if others := [index for index in indices if index not in asked]:
+            from bitmtp.evaluation.adapter import BitMTPLM
+
+            model = BitMTPLM(self.engine)
+            for index in others:
+                requests = [SimpleNamespace(args=texts) for texts in self.items[index].likelihoods]
+                ask = model.loglikelihood if len(requests[0].args) == 2 else model.loglikelihood_rolling
+                yield self._sample(index, likelihoods=ask(requests, disable_tqdm=True))
+
+    def _sample(self, index: int, **answer: Any) -> Sample:
+        return {"index": index, "prompt": self.items[index].prompt, "reference": self.items[index].reference, **answer}
+
+    def _request(self, item: Item) -> tuple[Request, Sampling]:
+        task, chat, prompt = self.task, self.engine.chat, item.prompt
+        ids = chat.encode(prompt) if isinstance(prompt, str) else chat.encode_prompt(prompt)
+        if task.cut_prompts_to and len(ids) > task.cut_prompts_to:
+            ids = ids[:1] + ids[1 - task.cut_prompts_to :]
+            self.cut_prompts += 1
+        cap, stop = task.max_new_tokens or item.max_new_tokens, None if task.late_stop else item.stop
+        sampling = self.settings.sampling if self.settings.temperature else item.sampling
+        return Request(self.engine.encode(ids), cap, stop), sampling
+
+    def _check_lengths(self, item: Item) -> None:
+        """Whole texts are read in windows. No token is shorter than a byte, which spares tokenising most pairs."""
+        for texts in item.likelihoods:
+            if len(texts) == 2 and len("".join(texts).encode()) >= self.engine.model.architecture.context:
+                self.engine.encode("".join(texts))

@@ -1,0 +1,112 @@
+"""HumanEval+ and MBPP+: EvalPlus's problems and checks, with each solution in a sandbox of its own."""
+
+import inspect
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+import psutil
+from evalplus.data.humaneval import _ready_human_eval_plus_path
+from evalplus.data.mbpp import _ready_mbpp_plus_path, mbpp_deserialize_inputs
+from pydantic import PositiveFloat
+from tqdm import tqdm
+
+from bitmtp.errors import BitMTPError, one_line
+from bitmtp.evaluation import code_worker
+from bitmtp.evaluation.programs import extract_program
+from bitmtp.evaluation.sandbox import NoSandbox, Sandbox
+from bitmtp.evaluation.task import Item, Sample, Scores, Task, local_file
+from bitmtp.files import read_jsonl
+
+PACKAGES = ("evalplus", "numpy", "psutil")
+SECONDS = 300  # for a problem, past EvalPlus's own minute for each of its two sets of tests
+KEYS = {"task_id", "prompt", "entry_point", "canonical_solution", "base_input", "plus_input", "atol"}
+PROBE = {
+    "prompt": "",
+    "canonical_solution": "def f(): return 1",
+    "entry_point": "f",
+    "base_input": [[]],
+    "plus_input": [[]],
+    "atol": 0,
+}
+
+
+class CodeTask(Task):
+    dataset: Literal["humaneval", "mbpp"]
+    file: str  # in `data_dir`
+    instruction: str | None  # asks in a chat turn; without one, the model continues the bare prompt
+    stop: list[str]
+    min_time_limit: PositiveFloat  # seconds for a test
+    memory_gib: PositiveFloat
+
+    def items(self, limit: int | None, data_dir: Path | None) -> list[Item]:
+        path = local_file(data_dir, self.file) if data_dir else self._download()
+        problems = read_jsonl(path)[:limit]
+        for number, problem in enumerate(problems, 1):
+            if missing := KEYS - problem.keys():
+                raise BitMTPError(f"record {number} of {path} lacks {', '.join(sorted(missing))}")
+        return [Item(self._prompt(p), p["canonical_solution"], self.stop, document=p) for p in problems]
+
+    def check_scorer(self, data_dir: Path | None) -> None:
+        try:
+            if (verdict := self._check(PROBE, str(PROBE["canonical_solution"]))) != "pass":
+                raise BitMTPError(f"a correct solution got the verdict {verdict}")
+        except BitMTPError as error:
+            raise NoSandbox(
+                f"generated code cannot be run safely here ({error}). Install bubblewrap 0.7 or later and allow user "
+                "namespaces, or copy the results to a machine that has them; then run bitmtp-score on the folder"
+            ) from error
+
+    def score(self, items: list[Item], samples: list[Sample]) -> Scores:
+        problems = [item.document for item in items]
+        programs = [self._program(problem, sample["text"]) for problem, sample in zip(problems, samples, strict=True)]
+        room = psutil.virtual_memory().available // self._memory_bytes  # so that all may reach their limit at once
+        pool = ThreadPoolExecutor(max(min(len(os.sched_getaffinity(0)), room), 1))
+        try:
+            checks = pool.map(self._check, map(self._with_inputs, problems), programs)
+            verdicts = list(tqdm(checks, f"{self.name}, scoring", len(items), leave=False, mininterval=1))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        of_items = [
+            {"score": float(verdict == "pass"), "task_id": problem["task_id"], "verdict": verdict, "program": program}
+            for problem, verdict, program in zip(problems, verdicts, programs, strict=True)
+        ]
+        return Scores(100 * fmean(verdict == "pass" for verdict in verdicts), of_items, {})
+
+    @property
+    def _memory_bytes(self) -> int:
+        return int(self.memory_gib * 2**30)
+
+    def _download(self) -> Path:
+        try:
+            return Path(_ready_mbpp_plus_path() if self.dataset == "mbpp" else _ready_human_eval_plus_path())
+        except OSError as error:
+            raise BitMTPError(
+                f"cannot fetch {self.name} ({one_line(error)}); for a local {self.file}, pass data_dir=FOLDER"
+            ) from error
+
+    def _prompt(self, problem: dict[str, Any]) -> list[dict[str, Any]] | str:
+        if self.instruction is None:
+            return problem["prompt"]
+        return [{"role": "user", "content": f"{self.instruction}\n\n```python\n{problem['prompt'].strip()}\n```"}]
+
+    def _program(self, problem: dict[str, Any], reply: str) -> str:
+        return problem["prompt"] + reply if self.instruction is None else extract_program(reply, problem["entry_point"])
+
+    def _with_inputs(self, problem: dict[str, Any]) -> dict[str, Any]:
+        """JSON cannot hold MBPP's tuples, sets and complex numbers."""
+        keys = ("base_input", "plus_input") if self.dataset == "mbpp" else ()
+        return problem | {key: mbpp_deserialize_inputs(problem["task_id"], problem[key]) for key in keys}
+
+    def _check(self, problem: dict[str, Any], program: str) -> str:
+        status, complaint = Sandbox(PACKAGES, self._memory_bytes, SECONDS).run(
+            inspect.getsource(code_worker),
+            pickle.dumps((self.dataset, problem, program, self.min_time_limit)),
+            {"EVALPLUS_MAX_MEMORY_BYTES": str(self._memory_bytes)},
+        )
+        if status == 1:  # from bubblewrap or the reference solution, so no fault of this one
+            raise BitMTPError(f"checking {problem.get('task_id', 'a solution')} failed: {complaint}")
+        return code_worker.VERDICTS.get(status or 0, "killed")

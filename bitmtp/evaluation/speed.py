@@ -1,0 +1,47 @@
+"""Throughput and acceptance, from samples."""
+
+from collections import Counter
+from itertools import pairwise
+from statistics import fmean, median
+from typing import Any
+
+from bitmtp.engine.output import Commit
+from bitmtp.evaluation.task import Sample
+
+
+def measure_speed(samples: list[Sample]) -> dict[str, Any]:
+    generated = [sample for sample in samples if "decoded" in sample]
+    if not generated:
+        return {"tokens": 0, "tokens_per_second": None, "tokens_per_pass": None}
+    tokens, passes, decoding, prefilling = (
+        sum(sample[key] for sample in generated) for key in ("decoded", "passes", "decode_seconds", "prefill_seconds")
+    )
+    return {
+        "tokens": tokens,
+        "tokens_per_second": tokens / decoding,
+        "tokens_per_pass": tokens / passes,
+        "end_to_end_tokens_per_second": tokens / (prefilling + decoding),
+        "seconds_to_first_token": median(sample["first_token_seconds"] for sample in generated),
+        "acceptance": _acceptance([[Commit(*commit) for commit in sample["commits"]] for sample in generated]),
+    }
+
+
+def _acceptance(generations: list[list[Commit]]) -> dict[str, Any]:
+    commits = Counter(commit for generation in generations for commit in generation)
+    histogram, offered, accepted = Counter[int](), Counter[int](), Counter[int]()
+    for commit, count in commits.items():
+        histogram[commit.accepted + commit.trusted] += count
+        offered.update(dict.fromkeys(range(commit.offered), count))
+        accepted.update(dict.fromkeys(range(commit.accepted), count))
+    first_drafts: dict[bool, list[bool]] = {False: [], True: []}
+    for generation in generations:
+        for before, commit in pairwise(generation):
+            if commit.offered:
+                first_drafts[before.accepted < before.offered].append(commit.accepted > 0)
+    fresh, after_rejection = (fmean(hits) if hits else None for hits in first_drafts.values())
+    return {
+        "histogram": [histogram[drafts] for drafts in range(max(histogram) + 1)],
+        "by_position": [accepted[position] / offered[position] for position in range(len(offered))],
+        "fresh": fresh,
+        "after_rejection": after_rejection,
+    }

@@ -1,0 +1,121 @@
+"""Evaluations arranged as the paper's table: a row for each way of running a model, a column for each task."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bitmtp.errors import BitMTPError
+from bitmtp.evaluation.results import CONDITIONS, RESULTS, find_evaluations, read_record, read_samples
+from bitmtp.evaluation.speed import measure_speed
+from bitmtp.evaluation.task import Sample
+
+Record = dict[str, Any]
+STAGES = {"original": "original", "sft": "SFT"}
+
+
+class Evaluation(NamedTuple):
+    record: Record  # its results, or as much of them as an unfinished run has
+    samples: list[Sample]
+
+    @property
+    def complete(self) -> bool:
+        return len(self.samples) == self.record["n"]
+
+    @property
+    def partial(self) -> str:
+        """Why this is not the whole task, if it is not."""
+        if not self.complete:
+            return f"unfinished, {len(self.samples)} of {self.record['n']} items"
+        if "score" not in self.record:
+            return "not scored yet"
+        limit = self.record["limit"]
+        return f"limit={limit}" if limit and self.record["n"] >= limit else ""
+
+
+@dataclass(eq=False)
+class Row:
+    model: str
+    mode: str
+    record: Record  # of any of its evaluations
+    evaluations: dict[str, Evaluation] = field(default_factory=dict)  # by column
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}: {self.mode}"
+
+
+def read_sweep(folder: Path) -> tuple[list[Row], list[str]]:
+    """Its rows and columns. Labels name whatever differs, so that unlike things never share a cell."""
+    evaluations = [_read(path) for path in find_evaluations(folder)]
+    records = [evaluation.record for evaluation in evaluations]
+    models = _labelled(records, _model_name, lambda r: {"weights": (r["weights_hash"] or "")[:6]})
+    modes = _labelled(records, _mode_name, lambda r: r["mode"])
+    setups = _labelled(records, lambda r: "", _setup)
+    columns = _labelled(records, lambda r: r["task"], _protocol)
+    rows: dict[tuple[str, str], Row] = {}
+    repeats = Counter[tuple[str, ...]]()
+    for evaluation, model, mode, setup, column in zip(evaluations, models, modes, setups, columns, strict=True):
+        repeats[model, mode, setup, column] += 1
+        count = repeats[model, mode, setup, column]
+        label = mode + setup + (f", run {count}" if count > 1 else "")
+        rows.setdefault((model, label), Row(model, label, evaluation.record)).evaluations[column] = evaluation
+    stage_order = {"original": 0, "sft": 1}
+    ordered = sorted(rows.values(), key=lambda row: (stage_order.get(row.record["stage"], 2), models.index(row.model)))
+    return ordered, list(dict.fromkeys(columns))
+
+
+def _read(folder: Path) -> Evaluation:
+    samples = read_samples(folder)
+    try:
+        if (folder / RESULTS).is_file():
+            record = read_record(folder / RESULTS)
+        else:
+            record = read_record(folder / CONDITIONS) | measure_speed(samples)
+        _model_name(record), _mode_name(record), _setup(record), _protocol(record)
+    except (KeyError, TypeError) as error:
+        raise BitMTPError(f"the evaluation in {folder} is damaged: it lacks {error}") from error
+    return Evaluation(record, samples)
+
+
+def _model_name(record: Record) -> str:
+    stage = f"D{record['drafting']['block_size']}" if record["drafting"] else STAGES.get(record["stage"])
+    name = record["model"].removesuffix("/").removesuffix("/model")
+    return f"{name} ({stage})" if stage else name
+
+
+def _mode_name(record: Record) -> str:
+    return record["decode"] + ("" if record["mode"]["threshold"] is None else ", lossy")
+
+
+def _setup(record: Record) -> Record:
+    int8 = bool(record["quantization"] and record["quantization"]["int8_activations"])
+    return {key: record[key] for key in ("hardware", "dtype", "batch_size")} | {"int8": int8} | record["runtime"]
+
+
+def _protocol(record: Record) -> Record:
+    return record["protocol"] | (record["sampling"] or {}) | {"n": record["n"], "data": (record["data_hash"] or "")[:6]}
+
+
+def _labelled(records: list[Record], name: Callable[[Record], str], details: Callable[[Record], Record]) -> list[str]:
+    """Each record's name, with the details that differ among those of that name."""
+    alike: dict[str, list[Record]] = {}
+    for record in records:
+        alike.setdefault(name(record), []).append(details(record))
+    differing = {label: list(_differing(group)) for label, group in alike.items()}
+    labels = []
+    for record in records:
+        shown = ", ".join(f"{key}={details(record).get(key)}" for key in differing[name(record)])
+        labels.append(f"{name(record)} [{shown}]" if shown else name(record))
+    return labels
+
+
+def _differing(group: list[Record]) -> Iterable[str]:
+    keys = dict.fromkeys(key for details in group for key in details)
+    differing = [key for key in keys if len({json.dumps(details.get(key)) for details in group}) > 1]
+    # A hash says nothing to a reader, so it shows only where nothing else tells two apart.
+    plain = [key for key in differing if key != "data"]
+    told_apart = {json.dumps([details.get(key) for key in plain]) for details in group}
+    return plain if len(told_apart) == len({json.dumps(details, sort_keys=True) for details in group}) else differing

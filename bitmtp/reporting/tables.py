@@ -1,0 +1,109 @@
+"""The report's tables, and the notes that go with them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from bitmtp.reporting.comparison import MEAN, Cell, Comparison, Line
+from bitmtp.reporting.estimates import Estimate
+from bitmtp.reporting.formats import Table
+from bitmtp.reporting.paper import Figures, published
+
+PAPER = "the paper, on an H20"
+
+
+def main_table(comparison: Comparison) -> Table:
+    """The paper's table, with the paper's own figures under the rows that it has."""
+    rows = []
+    for line in comparison.lines:
+        cells = [_brief(line.cells.get(column)) for column in comparison.columns]
+        rows.append([line.row.model, line.row.mode, *cells, _divisor(line)])
+        if theirs := _published(line):
+            pairs = [theirs.get(column) for column in comparison.columns]
+            cells = [" / ".join("-" if x is None else f"{x:,}" for x in pair) if pair else "-" for pair in pairs]
+            rows.append([PAPER, line.row.record["decode"], *cells, "-"])
+    return Table(["model", "decode", *comparison.columns, "speed-ups divide by"], rows)
+
+
+def details_table(comparison: Comparison) -> Table:
+    rows = []
+    for column in comparison.columns:
+        for row, _, cells in comparison.lines:
+            if cell := cells.get(column):
+                record = row.evaluations[column].record if column != MEAN else {}
+                per_pass, first = record.get("tokens_per_pass"), record.get("seconds_to_first_token")
+                rows.append([
+                    column, row.model, row.mode,
+                    _with_interval(cell.score, ".1f"), _with_interval(cell.speed, ",.0f"),
+                    _with_interval(cell.speed_up, ".2f", "x"),
+                    f"{per_pass:.2f}" if per_pass else "-", f"{first * 1e3:,.1f}" if first else "-",
+                    "{}/{}".format(*cell.identical) if cell.identical else "-", cell.partial or "-",
+                ])  # fmt: skip
+    header = ["score", "tok/s", "speed-up", "tokens a pass", "first token, ms", "same as ar", "partial"]
+    return Table(["task", "model", "decode", *header], rows)
+
+
+def numbers_table(comparison: Comparison) -> Table:
+    """The main table with one number to a cell, for programs."""
+
+    def figures(line: Line) -> Iterator[tuple[str, Any]]:
+        theirs = _published(line)
+        for column in comparison.columns:
+            cell = line.cells.get(column) or Cell(None, None, None, None, "")
+            for name, estimate in (("score", cell.score), ("tok/s", cell.speed), ("speed-up", cell.speed_up)):
+                values = (estimate.value, *(estimate.interval or (None, None))) if estimate else (None,) * 3
+                for suffix, value in zip(("", " low", " high"), values, strict=True):
+                    yield f"{column} {name}{suffix}", None if value is None else round(value, 3)
+            yield f"{column} same as ar", cell.identical and round(cell.identical[0] / cell.identical[1], 4)
+            yield f"{column} partial", cell.partial
+            if any(map(_published, comparison.lines)):
+                yield from zip(
+                    (f"{column} paper score", f"{column} paper tok/s"), theirs.get(column, (None, None)), strict=True
+                )
+
+    rows = [
+        {"model": line.row.model, "decode": line.row.mode, "speed-ups divide by": line.baseline and line.baseline.name}
+        | {key: line.row.record[key] for key in ("hardware", "batch_size")}
+        | dict(figures(line))
+        for line in comparison.lines
+    ]
+    return Table(list(rows[0]), [list(row.values()) for row in rows])
+
+
+def notes(comparison: Comparison) -> list[str]:
+    records = [line.row.record for line in comparison.lines]
+    setups = dict.fromkeys(f"{record['hardware']}, at batch {record['batch_size']}" for record in records)
+    found = [f"A task's cell is score / tok/s / speed-up. Measured on {'; '.join(setups)}, without prefill."]
+    if any(record["batch_size"] > 1 for record in records):
+        found.append("Above batch 1, tok/s is the total of the batch, and does not compare with the paper's.")
+    if any(cell.partial for line in comparison.lines for cell in line.cells.values()):
+        found.append("† marks a partial run; the details say how.")
+    return [*found, *comparison.refusals, "The details give 95% intervals over items, not over repeated runs."]
+
+
+def _published(line: Line) -> Figures:
+    columns = {evaluation.record["task"]: column for column, evaluation in line.row.evaluations.items()}
+    return {columns.get(task, MEAN): pair for task, pair in published(line.row.record, set(columns)).items()}
+
+
+def _divisor(line: Line) -> str:
+    if line.baseline is None or not any(cell.speed_up for cell in line.cells.values()):
+        return "-"
+    return line.baseline.mode if line.baseline.model == line.row.model else line.baseline.name
+
+
+def _brief(cell: Cell | None) -> str:
+    if cell is None:
+        return "-"
+    parts = [f"{cell.score.value:.1f}" if cell.score else "-"]
+    if cell.speed:
+        parts += [f"{cell.speed.value:,.0f}", f"{cell.speed_up.value:.2f}x" if cell.speed_up else "-"]
+    return " / ".join(parts) + (" †" if cell.partial else "")
+
+
+def _with_interval(estimate: Estimate | None, style: str, unit: str = "") -> str:
+    if estimate is None:
+        return "-"
+    interval = estimate.interval
+    return f"{estimate.value:{style}}{unit}" + (
+        f" ({interval[0]:{style}} to {interval[1]:{style}})" if interval else ""
+    )

@@ -1,0 +1,3 @@
+defaults: [lm_eval, _self_]
+
+name: boolq

@@ -1,0 +1,13 @@
+# Any task, group or tag of lm-eval, with its standard prompts: task=lm_eval task.name=NAME
+kind: bitmtp.evaluation.harness.HarnessTask
+name: ???
+yaml: null # within lm-eval's tasks folder; null looks the name up
+include_path: null # a folder with task files of your own
+files: {} # for each split, its JSON Lines file in data_dir
+chat: false # true asks in chat turns
+fewshot_seed: 1234
+# null keeps the task's own shots and cap, and takes its first filter and metric.
+shots: null
+max_new_tokens: null
+filter: null
+metric: null

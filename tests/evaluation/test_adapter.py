@@ -1,0 +1,173 @@
+"""Our lm-eval model, and lm-eval's tasks through `eval.py`, against lm-eval's own `HFLM` on SmolLM2."""
+
+import json
+from pathlib import Path
+
+import lm_eval
+import pytest
+import yaml
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from bitmtp import BitMTPError, Engine
+from bitmtp.evaluation.adapter import BitMTPLM
+from bitmtp.evaluation.harness import BUILT_IN
+from bitmtp.evaluation.results import read_samples
+from bitmtp.reporting.paper import CAPABILITY_TASKS
+from tests.checkpoints import bonsai
+from tests.evaluation.stand_ins import write_jsonl
+from tests.helpers import task
+
+FACTS = [
+    {"q": "The capital of France is", "options": ["Rome", "Paris", "a small fish"], "gold": 1},
+    {"q": "Water freezes at", "options": ["zero degrees", "noon", "A"], "gold": 0},
+    {"q": "Cats are", "options": ["A", "B", "animals"], "gold": 1},
+]
+
+
+@pytest.fixture(scope="module")
+def theirs(smollm2):
+    return HFLM(str(smollm2), dtype="float32", device="cpu")
+
+
+@pytest.fixture(scope="module")
+def ours(smollm2):
+    return BitMTPLM(Engine.from_pretrained(smollm2, dtype="float32"), batch_size=2)
+
+
+def ask(model, kind, *arguments):
+    return getattr(model, kind)([Instance(kind, {}, args, 0) for args in arguments])
+
+
+def test_likelihoods_are_those_of_hflm(ours, theirs):
+    story = "The quick brown fox jumps over the lazy dog. " * 30  # longer than a chunk of prefill
+    pairs = [(fact["q"], f" {option}") for fact in FACTS for option in fact["options"]]
+    pairs += [("", "Hello there"), ("Trailing space ", "moves"), (story[:1090], story[1090:]), ("猫は", "かわいい")]
+    found, expected = (ask(model, "loglikelihood", *pairs) for model in (ours, theirs))
+    assert [value for value, _ in found] == pytest.approx([value for value, _ in expected], abs=1e-3)
+    assert [greedy for _, greedy in found] == [greedy for _, greedy in expected]
+    assert {greedy for _, greedy in found} == {True, False}
+    found, expected = (ask(model, "loglikelihood_rolling", (story,), ("Hi",)) for model in (ours, theirs))
+    assert found == pytest.approx(expected, abs=1e-3)
+
+
+def test_generations_are_those_of_hflm(ours, theirs):
+    chat = [{"role": "user", "content": "Name three colours."}]
+    assert ours.apply_chat_template(chat) == theirs.apply_chat_template(chat)
+    requests = [
+        ("def fibonacci(n):\n", {"until": ["\ndef", "else"], "max_gen_toks": 30}),
+        ("The capital of France is", {"until": ".", "do_sample": False, "temperature": 0.5}),
+        (ours.apply_chat_template(chat), {"until": [], "max_new_tokens": 12}),
+    ]
+    assert ask(ours, "generate_until", *requests) == ask(theirs, "generate_until", *requests)
+
+
+def test_a_text_past_the_context_is_read_in_windows_and_a_prompt_is_refused(tmp_path):
+    bonsai(tmp_path)
+    ours = BitMTPLM(Engine.from_pretrained(tmp_path, "cpu", int8_activations=False))
+    theirs, text = HFLM(str(tmp_path), dtype="float32", device="cpu"), "Zebras quiz! " * 100
+    expected = ask(theirs, "loglikelihood_rolling", (text,))
+    assert ask(ours, "loglikelihood_rolling", (text,)) == pytest.approx(expected, rel=1e-4)
+    with pytest.raises(BitMTPError, match="too many"):
+        ask(ours, "loglikelihood", (text, "!"))
+
+
+def test_gsm8k_prompts_and_replies_are_those_of_hflm(ours, theirs, tmp_path):
+    files = {split: str(tmp_path / f"gsm8k_{split}.jsonl") for split in ("train", "test")}
+    for split, numbers in (("train", range(10, 30)), ("test", range(2, 4))):
+        write_jsonl(files[split], [{"question": f"What is {n} + 1?", "answer": f"#### {n + 1}"} for n in numbers])
+    config = load_yaml(BUILT_IN / "gsm8k/gsm8k.yaml", resolve_func=True)
+    config |= {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": files}}
+    options = {"num_fewshot": 4, "apply_chat_template": True, "gen_kwargs": {"max_gen_toks": 16}}
+    expected, adapted = (
+        lm_eval.simple_evaluate(
+            model, tasks=[dict(config)], task_manager=TaskManager(include_defaults=False), **options
+        )
+        for model in (theirs, ours)
+    )
+    assert adapted["results"] == expected["results"]
+    samples = [sample for sample in expected["samples"]["gsm8k"] if sample["filter"] == "flexible-extract"]
+    for item, sample in zip(task("gsm8k").items(None, tmp_path), samples, strict=True):
+        assert ours.engine.encode(item.prompt) == ours.engine.encode(sample["arguments"][0][0])
+        assert ours.engine.generate(item.prompt, max_new_tokens=16, stop=item.stop).text == sample["resps"][0][0]
+
+
+def write_task(name, facts=FACTS, **config):
+    Path("tasks").mkdir(exist_ok=True)
+    write_jsonl(f"{name}.jsonl", facts)
+    data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(Path(f"{name}.jsonl").resolve())}}}
+    Path(f"tasks/{name}.yaml").write_text(
+        yaml.dump({"task": name, "test_split": "test", "doc_to_text": "q"} | data | config)
+    )
+
+
+@pytest.fixture
+def own_tasks_only(monkeypatch):
+    """Spares indexing lm-eval's thousands of tasks."""
+    monkeypatch.setattr(
+        "bitmtp.evaluation.harness.TaskManager", lambda **options: TaskManager(**options | {"include_defaults": False})
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "metric", "scale"),
+    [("facts", "acc,none", 100), ("prose", "word_perplexity,none", 1), ("votes", "exact_match,vote", 100)],
+)
+def test_any_task_runs_by_name_and_scores_as_with_hflm(command, own_tasks_only, theirs, smollm2, name, metric, scale):
+    choice = {"output_type": "multiple_choice", "doc_to_choice": "options", "doc_to_target": "gold"}
+    write_task("many", **choice)
+    write_task("few", FACTS[:1], **choice)
+    group = {
+        "group": "facts",
+        "task": ["many", "few"],
+        "aggregate_metric_list": [{"metric": "acc", "weight_by_size": True}],
+    }
+    Path("tasks/facts.yaml").write_text(yaml.dump(group))
+    write_task("prose", output_type="loglikelihood_rolling", doc_to_target="q")
+    vote = [
+        {
+            "name": "vote",
+            "filter": [{"function": "remove_whitespace"}, {"function": "majority_vote"}, {"function": "take_first"}],
+        }
+    ]
+    write_task(
+        "votes",
+        doc_to_target="{{options[gold]}}",
+        repeats=2,
+        filter_list=vote,
+        generation_kwargs={"until": ["."], "max_gen_toks": 4},
+    )
+
+    command(
+        "evaluate",
+        f"model.path={smollm2}",
+        "task=lm_eval",
+        f"task.name={name}",
+        "task.include_path=tasks",
+        "dtype=float32",
+        "logger=csv",
+        "out=e",
+    )
+    manager = TaskManager(include_path="tasks", include_defaults=False)
+    expected = lm_eval.simple_evaluate(theirs, tasks=[name], task_manager=manager, bootstrap_iters=0)["results"][name][
+        metric
+    ]
+    results = json.loads(Path("e/results.json").read_text())
+    assert expected > 0 and results["score"] == pytest.approx(scale * expected, rel=1e-4)
+    assert len(read_samples(Path("e"))) == results["n"]
+    assert f"{results['score']:.1f}" in command("report", "e", "--no-wandb")
+
+
+def test_tasks_that_would_run_code_unconfined_are_refused(own_tasks_only):
+    write_task("risky", doc_to_target="q", unsafe_code=True)
+    with pytest.raises(BitMTPError, match="unconfined"):
+        task("lm_eval", "task.name=risky", "task.include_path=tasks").items(None, None)
+    with pytest.raises(BitMTPError, match="no task named 'absent'"):
+        task("lm_eval", "task.name=absent").items(None, None)
+
+
+def test_the_capability_suite_names_lm_evals_tasks():
+    assert {task(name).name for name in CAPABILITY_TASKS} <= set(TaskManager().all_tasks)
+    assert len(CAPABILITY_TASKS) == 11
