@@ -2,6 +2,7 @@
 
 import platform
 import re
+from pathlib import Path
 
 import torch
 
@@ -24,4 +25,6 @@ def pick_device(name: str | torch.device | None) -> torch.device:
 def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    cpus = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.+)", cpus.read_text()) if cpus.exists() else []
+    return f"{names[0] if names else platform.machine()} CPU, {torch.get_num_threads()} threads"

@@ -5,7 +5,7 @@ from typing import Any
 from bitmtp.cli.command import run_command
 from bitmtp.cli.models import choose_model, load_engine, open_checkpoint
 from bitmtp.errors import BitMTPError
-from bitmtp.evaluation.results import check_out, claim, locked
+from bitmtp.evaluation.results import check_out, claimed
 from bitmtp.evaluation.sandbox import NoSandbox
 from bitmtp.evaluation.settings import EvalSettings
 from bitmtp.evaluation.task import build_task
@@ -37,8 +37,8 @@ def run(settings: EvalSettings) -> None:
     if answerer.cut_prompts:
         print(f"{answerer.cut_prompts} of {len(items)} prompts are cut to {task.cut_prompts_to} tokens")
 
-    claim(out, conditions := describe(checkpoint, answerer))
-    with locked(out), wandb_run(settings.logger, out, "eval", conditions) as tracker:
+    conditions = describe(checkpoint, answerer)
+    with claimed(out, conditions), wandb_run(settings.logger, out, "eval", conditions) as tracker:
         try:
             generate(answerer, out)
         except KeyboardInterrupt:

@@ -15,10 +15,10 @@ class Backoff:
     def resting(self) -> bool:
         return self._rest > 0
 
-    def record(self, accepted: int) -> None:
-        """Note one pass, and how many drafts it accepted."""
-        if self.resting and not accepted:
-            self._rest -= 1
+    def record(self, wide: bool, accepted: int) -> None:
+        """Note one pass, and how many drafts it accepted. In a batch, it may not be the kind that was asked for."""
+        if not accepted and (self.resting or not wide):
+            self._rest = max(self._rest - 1, 0)
             return
         self._rest, self._credit = 0, min(self._credit + accepted - PRICE, MOST_CREDIT)
         if self._credit == MOST_CREDIT:

@@ -3,7 +3,7 @@
 import operator
 import secrets
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from functools import cached_property
 from importlib import import_module
@@ -33,6 +33,7 @@ Prompt = str | Sequence[Message] | Sequence[int]
 DType = Literal["bfloat16", "float32"]
 CACHE_STEP = 1024  # slots; the cache grows with the longest request, not with the model's context
 MOST_ROWS = 4096  # in a pass, over all its sequences: kernels index logits with 32 bits
+NOT_A_PROMPT = "a prompt is text, a list of chat messages or a list of token ids"
 
 
 class Request(NamedTuple):
@@ -106,10 +107,11 @@ class Engine:
         stop: str | Sequence[str] | None = None,
         temperature: float = 0.0,
         seed: int | None = None,
-        **cuts: Any,
+        top_k: int | None = None,
+        top_p: float = 1.0,
     ) -> Generation:
-        """Continue a text or token ids, or answer chat messages. `cuts` are `top_k` and `top_p`."""
-        return self.generate_many([prompt], decode, max_new_tokens, stop, temperature, seed, **cuts)[0]
+        """Continue a text or token ids, or answer chat messages. Without a `seed`, sampling draws one."""
+        return self.generate_many([prompt], decode, max_new_tokens, stop, temperature, seed, top_k, top_p)[0]
 
     def generate_many(
         self,
@@ -119,15 +121,17 @@ class Engine:
         stop: str | Sequence[str] | None = None,
         temperature: float = 0.0,
         seed: int | Sequence[int] | None = None,
+        top_k: int | None = None,
+        top_p: float = 1.0,
         batch_size: int = 32,
-        **cuts: Any,
     ) -> list[Generation]:
         """What `generate` gives for each prompt, decoding `batch_size` at a time. `seed` may be one for each."""
         seeds = seed if isinstance(seed, Sequence) else [seed] * len(prompts)
         if isinstance(prompts, str) or len(seeds) != len(prompts):
             raise BitMTPError("prompts must be a list, and seeds one number or as many as the prompts")
         requests = [Request(prompt, max_new_tokens, stop, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
-        finishing = self.as_completed(requests, decode, checked(Sampling, temperature=temperature, **cuts), batch_size)
+        sampling = checked(Sampling, temperature=temperature, top_k=top_k, top_p=top_p)
+        finishing = self.as_completed(requests, decode, sampling, batch_size)
         with self._lock:  # so that threads take turns
             return [generation for _, generation in sorted(finishing, key=operator.itemgetter(0))]
 
@@ -147,10 +151,11 @@ class Engine:
         stop: str | Sequence[str] | None = None,
         temperature: float = 0.0,
         seed: int | None = None,
-        **cuts: Any,
+        top_k: int | None = None,
+        top_p: float = 1.0,
     ) -> Stream:
         """As `generate`, piece by piece. A later request ends this one."""
-        sampling = checked(Sampling, temperature=temperature, **cuts)
+        sampling = checked(Sampling, temperature=temperature, top_k=top_k, top_p=top_p)
         job = self._job(0, Request(prompt, max_new_tokens, stop, seed), sampling)
         return Stream(
             job.transcript.generation, (piece for _, piece in self._serve([job], decode, sampling, 1) if piece)
@@ -197,6 +202,8 @@ class Engine:
         if isinstance(prompt, str):
             self._refuse_hopeless(len(prompt))
             given = self.chat.encode(prompt)
+        elif not isinstance(prompt, Sized):
+            raise BitMTPError(NOT_A_PROMPT)
         elif len(prompt) and all(isinstance(message, dict) for message in prompt):
             self._refuse_hopeless(sum(len(str(message.get("content"))) for message in given))
             given = self.chat.encode_prompt(given)
@@ -208,12 +215,7 @@ class Engine:
         if self._decoder is None or self._decoder.capacity < slots or self._decoder.places < places:
             self._decoder = None  # free the old cache first
             capacity = -(-slots // CACHE_STEP) * CACHE_STEP
-            try:
-                self._decoder = Decoder(self.transformer, self.model.drafting, places, capacity, self.runtime)
-            except torch.OutOfMemoryError:
-                raise BitMTPError(
-                    f"the GPU has no room for {places} sequences of {length} tokens: lower batch_size or max_new_tokens"
-                ) from None
+            self._decoder = Decoder(self.transformer, self.model.drafting, places, capacity, self.runtime)
         return self._decoder
 
     def _refuse_hopeless(self, characters: int) -> None:
@@ -229,7 +231,7 @@ class Engine:
         try:
             ids = [operator.index(token) for token in token_ids]
         except TypeError:
-            raise BitMTPError("a prompt is text, a list of chat messages or a list of token ids") from None
+            raise BitMTPError(NOT_A_PROMPT) from None
         if not ids:
             raise BitMTPError("the prompt is empty")
         if outside := [token for token in ids if not 0 <= token < vocabulary]:

@@ -36,9 +36,10 @@ def serve(
     plain = decoder.prepare(MODES["ar"], sampling, size) if may_rest else wide
     # With two passes queued, the GPU runs one while the host reads the other.
     in_flight = 2 if decoder.runtime.graphs and decoder.runtime.device_step else 1
-    queued: deque[tuple[Wait, dict[int, Job]]] = deque()
+    queued: deque[tuple[Wait, bool, dict[int, Job]]] = deque()
     waiting, free, busy, counted = deque(jobs), list(range(size)), dict[int, Job](), 0.0
 
+    # `counted` is the time up to which decoding has been charged to jobs. Prefills are left out of it.
     while waiting or busy:
         while waiting and free:
             place, job = free.pop(), waiting.popleft()
@@ -46,10 +47,10 @@ def serve(
             counted = counted + seconds if busy else job.started + seconds
             busy[place] = job
         while len(queued) < in_flight:
-            launch = plain if 2 * sum(job.backoff.resting for job in busy.values()) > len(busy) else wide
-            queued.append((launch(sorted(busy)), busy.copy()))
+            is_wide = 2 * sum(job.backoff.resting for job in busy.values()) <= len(busy)
+            queued.append(((wide if is_wide else plain)(sorted(busy)), is_wide, busy.copy()))
 
-        wait, riders = queued.popleft()
+        wait, is_wide, riders = queued.popleft()
         outcomes = wait()
         riders = {place: job for place, job in riders.items() if busy.get(place) is job}  # others have since ended
         advanced = [(job, job.transcript.extend(outcomes[place])) for place, job in riders.items()]
@@ -58,7 +59,7 @@ def serve(
             generation = job.transcript.generation
             generation.decode_seconds += (now - counted) / len(riders)
             generation.first_token_seconds = generation.first_token_seconds or now - job.started
-            job.backoff.record(outcomes[place].accepted)
+            job.backoff.record(is_wide, outcomes[place].accepted)
             if generation.finish_reason:
                 del busy[place]
                 free.append(place)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bitmtp.errors import BitMTPError, one_line
 from bitmtp.kernels.operands import Finish, Rows
 from bitmtp.models.architecture import FINAL_NORM, layer_tensor
 from bitmtp.models.model import Model
@@ -67,7 +68,13 @@ class Transformer:
 
     def new_cache(self, sequences: int, slots: int) -> Cache:
         shape = (len(self.layers), sequences, 2 * self.config.num_key_value_heads, slots, self.architecture.head_size)
-        layers = torch.zeros(shape, dtype=self.dtype, device=self.device)
+        try:
+            layers = torch.zeros(shape, dtype=self.dtype, device=self.device)
+        except RuntimeError as error:
+            raise BitMTPError(
+                f"no room for a cache of {sequences} x {slots} tokens ({one_line(error)[:80]}): "
+                "lower batch_size or max_new_tokens"
+            ) from error
         return Cache(layers, self.architecture.rotary_table(slots).to(self.device))
 
     def forward(self, rows: Rows, cache: Cache, prefill: bool = False) -> tuple[Tensor, Tensor | None]:

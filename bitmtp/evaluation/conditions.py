@@ -1,7 +1,8 @@
 """What an evaluation records about how it ran. A run resumes only under the same conditions."""
 
 import hashlib
-from importlib.metadata import version
+from importlib.metadata import distributions
+from itertools import islice
 from typing import Any
 
 import xxhash
@@ -12,7 +13,7 @@ from bitmtp.evaluation.task import hash_items
 from bitmtp.models.checkpoint import Checkpoint
 from bitmtp.models.source import Source
 
-PACKAGES = ("bitmtp", "torch", "transformers", "lm-eval", "evalplus", "math-verify")
+PACKAGES = ("bitmtp", "torch", "triton", "transformers", "lm-eval", "evalplus", "math-verify")
 
 
 def describe(checkpoint: Checkpoint, answerer: Answerer) -> dict[str, Any]:
@@ -44,7 +45,7 @@ def describe(checkpoint: Checkpoint, answerer: Answerer) -> dict[str, Any]:
         "hardware": describe_device(engine.device),
         "dtype": engine.dtype,
         "runtime": settings.runtime.model_dump(),
-        "versions": {package: version(package) for package in PACKAGES},
+        "versions": {name: found.version for name in PACKAGES for found in islice(distributions(name=name), 1)},
     }
 
 

@@ -25,24 +25,24 @@ VERSION_1_LACKS = {
 
 
 def check_out(folder: Path) -> None:
-    """The folder must be unused, or hold an evaluation."""
-    if not (folder / CONDITIONS).is_file():
-        require_unused(folder)
-
-
-def claim(folder: Path, conditions: dict[str, Any]) -> None:
-    """Begin an evaluation, or make sure that the one in the folder is this one, unfinished."""
-    conditions = json.loads(json.dumps({"format_version": FORMAT_VERSION, **conditions}))
-    if not (folder / CONDITIONS).is_file():
-        require_unused(folder)
-        return write_json(folder / CONDITIONS, conditions)
-    held = read_record(folder / CONDITIONS)
-    if differing := [key for key in conditions if held.get(key) != conditions[key]]:
-        raise BitMTPError(
-            f"{folder} already holds an evaluation with another {', '.join(differing)}; choose another out="
-        )
+    """The folder must be unused, or hold an unfinished evaluation."""
     if (folder / RESULTS).is_file():
         raise AlreadyDone(f"{folder} already holds a finished evaluation; choose another out=")
+    if not (folder / CONDITIONS).is_file():
+        require_unused(folder)
+
+
+@contextmanager
+def claimed(folder: Path, conditions: dict[str, Any]) -> Iterator[None]:
+    """Work in the folder, provided that any samples in it were made under these conditions."""
+    check_out(folder)
+    conditions = json.loads(json.dumps({"format_version": FORMAT_VERSION, **conditions}))
+    with locked(folder):
+        held = read_record(folder / CONDITIONS) if read_samples(folder) else conditions
+        if differing := ", ".join(key for key in conditions if held.get(key) != conditions[key]):
+            raise BitMTPError(f"{folder} already holds an evaluation with another {differing}; choose another out=")
+        write_json(folder / CONDITIONS, conditions)
+        yield
 
 
 @contextmanager

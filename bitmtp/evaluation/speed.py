@@ -27,12 +27,10 @@ def measure_speed(samples: list[Sample]) -> dict[str, Any]:
 
 
 def _acceptance(generations: list[list[Commit]]) -> dict[str, Any]:
-    commits = Counter(commit for generation in generations for commit in generation)
-    histogram, offered, accepted = Counter[int](), Counter[int](), Counter[int]()
-    for commit, count in commits.items():
-        histogram[commit.accepted + commit.trusted] += count
-        offered.update(dict.fromkeys(range(commit.offered), count))
-        accepted.update(dict.fromkeys(range(commit.accepted), count))
+    commits = [commit for generation in generations for commit in generation]
+    histogram = Counter(commit.accepted + commit.trusted for commit in commits)
+    verified = Counter(commit.accepted for commit in commits if commit.offered)
+    positions = range(1, max(commit.offered for commit in commits) + 1)
     first_drafts: dict[bool, list[bool]] = {False: [], True: []}
     for generation in generations:
         for before, commit in pairwise(generation):
@@ -41,7 +39,9 @@ def _acceptance(generations: list[list[Commit]]) -> dict[str, Any]:
     fresh, after_rejection = (fmean(hits) if hits else None for hits in first_drafts.values())
     return {
         "histogram": [histogram[drafts] for drafts in range(max(histogram) + 1)],
-        "by_position": [accepted[position] / offered[position] for position in range(len(offered))],
+        "by_position": [
+            sum(n for accepted, n in verified.items() if accepted >= at) / verified.total() for at in positions
+        ],
         "fresh": fresh,
         "after_rejection": after_rejection,
     }

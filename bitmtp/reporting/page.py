@@ -45,9 +45,10 @@ def spans(sample: Sample) -> list[tuple[str, str]]:
 
 def _examples(comparison: Comparison, column: str) -> Iterator[dict[str, Any]]:
     rows = [line.row for line in comparison.lines if column in line.row.evaluations]
+    several = len({row.model for row in rows}) > 1
     for index in range(SHOWN_ITEMS):
         replies = [
-            (row.name, sample)
+            (row.name if several else row.mode, sample)
             for row in rows
             for sample in row.evaluations[column].samples[:SHOWN_ITEMS]
             if sample["index"] == index and "text" in sample

@@ -49,10 +49,10 @@ def _quality(axes: Axes, line: Line, column: str, style: dict[str, Any]) -> Any:
 
 def _acceptance(axes: Axes, line: Line, column: str, style: dict[str, Any]) -> Any:
     curves = [one.record.get("acceptance", {}).get("by_position", []) for one in line.row.evaluations.values()]
-    shares = [fmean(share for share in position if share is not None) for position in zip_longest(*curves)]
+    shares = [fmean(position) for position in zip_longest(*filter(None, curves), fillvalue=0)]
     if not shares:
         return None
-    axes.set(xlabel="draft", ylabel="accepted, of those verified; mean over tasks", ylim=(0, 1.03))
+    axes.set(xlabel="draft", ylabel="verifying passes that accepted it", ylim=(0, 1.03))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     return axes.plot(range(1, len(shares) + 1), shares, **style)[0]

@@ -51,7 +51,7 @@ def read_sweep(folder: Path) -> tuple[list[Row], list[str]]:
     """Its rows and columns. Labels name whatever differs, so that unlike things never share a cell."""
     evaluations = [_read(path) for path in find_evaluations(folder)]
     records = [evaluation.record for evaluation in evaluations]
-    models = _labelled(records, _model_name, lambda r: {"weights": (r["weights_hash"] or "")[:6]})
+    models = _labelled(records, _model_name, lambda r: {"weights": (r["weights_hash"] or "")[:6] or r["model"]})
     modes = _labelled(records, _mode_name, lambda r: r["mode"])
     setups = _labelled(records, lambda r: "", _setup)
     columns = _labelled(records, lambda r: r["task"], _protocol)
@@ -82,7 +82,7 @@ def _read(folder: Path) -> Evaluation:
 
 def _model_name(record: Record) -> str:
     stage = f"D{record['drafting']['block_size']}" if record["drafting"] else STAGES.get(record["stage"])
-    name = record["model"].removesuffix("/").removesuffix("/model")
+    name = "/".join(record["model"].removesuffix("/").removesuffix("/model").split("/")[-2:])
     return f"{name} ({stage})" if stage else name
 
 

@@ -18,7 +18,7 @@ from tests.helpers import ROOT, files_under, task, train
 
 @pytest.fixture
 def evaluate(command, run):
-    return lambda *arguments: command("evaluate", f"model.path={run}", "logger=csv", *arguments)
+    return lambda *arguments: command("evaluate", *arguments, f"model.path={run}", "logger=csv")
 
 
 def results(folder):

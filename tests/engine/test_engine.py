@@ -113,6 +113,15 @@ def test_cap_and_stop_strings_cut_at_every_offset(engine, mode):
         assert stream.generation.finish_reason == "stop"
 
 
+def test_likelihoods_are_read_from_the_logits(engine):
+    ids = random.Random(0).choices(range(3, 400), k=600)
+    logits = engine.logits(ids)[250:]  # over three chunks of prefill
+    best, other = logits.argmax(-1).tolist(), ids[250:]
+    expected = [float(logits.log_softmax(-1)[range(350), tokens].sum()) for tokens in (best, other)]
+    values, greedy = zip(*engine.likelihoods(ids, [best, other]), strict=True)
+    assert (values, greedy) == (pytest.approx(expected, rel=1e-4), (True, False))
+
+
 def test_generation_ends_at_the_context_limit(tmp_path):
     TERNARY_FORMS["authors-d4"](tmp_path)
     engine = Engine.from_pretrained(tmp_path)
@@ -147,13 +156,26 @@ def test_every_eos_id_stops(tmp_path):
         ({"prompt": "a", "temperature": 1, "top_p": 0}, "top_p"),
         ({"prompt": "a", "temperature": 1, "top_k": 0}, "top_k"),
         ({"prompt": "a", "temperature": 1, "seed": -1}, "seed"),
-        ({"prompt": "a", "batch_size": 0}, "batch_size"),
+        ({"prompt": 5}, "a prompt is text"),
     ],
 )
 def test_bad_requests_name_their_fault(tmp_path, request_, message):
     bonsai(tmp_path)
     with pytest.raises(BitMTPError, match=message):
         Engine.from_pretrained(tmp_path, "cpu").generate(**request_)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_size": 0}, "batch_size"),
+        ({"seed": [1]}, "as many as"),
+        ({"batch_size": 600, "decode": "spec"}, "4800 rows"),
+    ],
+)
+def test_bad_batches_name_their_fault(engine, options, message):
+    with pytest.raises(BitMTPError, match=message):
+        engine.generate_many([[5]] * 600, **options)
 
 
 def test_a_displaced_stream_is_refused_and_harms_nothing(engine):

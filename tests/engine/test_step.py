@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bitmtp.engine.backoff import Backoff
 from bitmtp.engine.decoder import Decoder
 from bitmtp.engine.modes import MODES
 from bitmtp.engine.output import Transcript
@@ -189,6 +190,13 @@ def test_failing_drafts_are_rested_and_tried_again():
     good = ToyModel(0.9)
     served(good, [[1]], [120], mode, 1)
     assert set(good.widths) == {8}
+
+
+def test_a_request_is_not_blamed_for_the_plain_passes_that_its_batch_chose():
+    backoff = Backoff()
+    for _ in range(100):
+        backoff.record(wide=False, accepted=0)
+        assert not backoff.resting
 
 
 def test_hybrid_has_the_papers_minimum_runs():

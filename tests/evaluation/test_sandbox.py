@@ -14,7 +14,8 @@ from tests.helpers import files_under, task
 def verdicts(misdeeds):
     chosen = task("humaneval_plus", "task.min_time_limit=1", "task.memory_gib=1")
     write_jsonl(chosen.file, [ADD] * len(misdeeds))
-    samples = [{"text": f"{ADD['canonical_solution']}{code}\n"} for code in misdeeds.values()]
+    # EvalPlus removes the built-in `open`, which stops nobody.
+    samples = [{"text": f"{ADD['canonical_solution']}from io import open\n{code}\n"} for code in misdeeds.values()]
     scores = chosen.score(chosen.items(None, Path()), samples)
     return {name: one["verdict"] for name, one in zip(misdeeds, scores.of_items, strict=True)}
 
@@ -26,27 +27,34 @@ def test_misbehaving_solutions_fail_alone_and_harm_nothing(sandbox, tmp_path, mo
     monkeypatch.setenv("MY_TOKEN", "mine")
     before = files_under(mine)
     with socket.create_server(("127.0.0.1", 0)) as server:
+        escapes = {
+            "reads": f"open('{mine}/secret').read()",
+            "overwrites": f"open('{mine}/secret', 'w').write('x')",
+            "creates": f"open('{mine}/new', 'w').write('x')",
+            "connects": f"import socket; socket.create_connection({server.getsockname()}, 1)",
+            "fills scratch": "for n in range(8): open(str(n), 'wb').write(bytes(2**24))",
+        }
         found = verdicts(
             {
                 "behaves": "open('scratch', 'w').write('x')",
-                "reads": f"open('{mine}/secret').read()",
-                "overwrites": f"open('{mine}/secret', 'w').write('x')",
-                "creates": f"open('{mine}/new', 'w').write('x')",
-                "writes beside a library": "import numpy; open(numpy.__file__ + '.new', 'w')",
+                **escapes,
+                "can write a library": "import os, numpy; assert os.access(numpy.__file__, os.W_OK)",
                 "reads the environment": "import os; os.environ['MY_TOKEN']",
-                "connects": f"import socket; socket.create_connection({server.getsockname()}, 1)",
                 "loops": "while True: pass",
                 "exhausts memory": "hoard = [bytearray(2**27) for _ in range(16)]",
-                "fills scratch": "for n in range(8): open(str(n), 'wb').write(bytes(2**24))",
                 "exits as a pass does": "import os; os._exit(40)",
                 "behaves too": "",
             }
         )
+        assert [name for name, verdict in found.items() if verdict == "pass"] == ["behaves", "behaves too"]
+        assert files_under(mine) == before
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
-    assert [name for name, verdict in found.items() if verdict == "pass"] == ["behaves", "behaves too"]
-    assert files_under(mine) == before
+
+        # It is the sandbox that stops them, and not a slip of ours or EvalPlus's own guards.
+        monkeypatch.setattr("bitmtp.evaluation.sandbox._bubblewrap", lambda readable: [])
+        assert set(verdicts(escapes).values()) == {"pass"}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Top-k and top-p cuts, and Gumbel noise.
 
-Sorting a vocabulary would cost a third of a pass. A cut is instead found four bits at a time, on integers
+A cut is found without sorting, four bits at a time, on integers
 that order as the logits do: one kernel weighs what lies above each of 16 candidates, and the next picks one.
 """
 
@@ -14,7 +14,7 @@ from bitmtp.kernels.operands import EXCLUDED, Sampler
 from bitmtp.kernels.triton.launch import launch, let_next_start, wait_for_inputs
 from bitmtp.kernels.triton.portable import for_triton
 
-CHUNK = 2048
+CHUNK = 1024
 LOWEST_KEY = tl.constexpr(-(2**31))
 NO_SCORE = tl.constexpr(EXCLUDED)
 random_bits = for_triton(noise.random_bits)
@@ -42,7 +42,7 @@ def _find_cut(logits: Tensor, width: int, floor: Tensor | None, wanted: Tensor, 
     cut, target = logits.new_empty(rows, dtype=torch.int32), logits.new_empty(rows)
     for shift in range(28, -1, -4):
         launch(_weigh_kernel, (rows, chunks), logits, floor, temperature, cut, weights, maxima, width, shift,
-               vocabulary, CHUNK)  # fmt: skip
+               vocabulary, CHUNK, num_warps=1)  # fmt: skip
         launch(_pick_kernel, (rows,), weights, maxima, wanted, temperature, cut, target, width, shift,
                CHUNKS=chunks, BLOCK=triton.next_power_of_2(chunks))  # fmt: skip
     return cut
@@ -62,9 +62,9 @@ def _load_kept(logits: tl.tensor, floor: tl.tensor, VOCABULARY: tl.constexpr, CH
 
 
 @triton.jit
-def _candidate(cut: tl.tensor, shift: tl.tensor, digit: tl.tensor) -> tl.tensor:
-    """The cut so far, continued by a digit."""
-    return tl.where(shift == 28, LOWEST_KEY, tl.load(cut + tl.program_id(0))) ^ (digit << shift)
+def _so_far(cut: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """The digits of the row's cut above this one."""
+    return tl.where(shift == 28, LOWEST_KEY, tl.load(cut + tl.program_id(0)))
 
 
 @triton.jit(do_not_specialize=["width", "shift"])
@@ -74,7 +74,7 @@ def _weigh_kernel(
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(EARLY)
-    row, digit = tl.program_id(0), tl.arange(0, 16)
+    row = tl.program_id(0)
     at = row * tl.num_programs(1) + tl.program_id(1)
     wait_for_inputs(EARLY)
     _, values, keys, kept = _load_kept(logits, floor, VOCABULARY, CHUNK)
@@ -83,8 +83,9 @@ def _weigh_kernel(
         best = tl.max(values)
         tl.store(maxima + at, best)
         weight *= tl.exp((values - best) / tl.load(temperature + row // width))
-    above = keys[None, :] >= _candidate(cut, shift, digit)[:, None]
-    tl.store(weights + at * 16 + digit, tl.sum(tl.where(above, weight[None, :], 0.0), 1))
+    so_far = _so_far(cut, shift)
+    for digit in tl.static_range(16):
+        tl.store(weights + at * 16 + digit, tl.sum(tl.where(keys >= so_far ^ (digit << shift), weight, 0.0)))
 
 
 @triton.jit(do_not_specialize=["width", "shift"])
@@ -105,7 +106,7 @@ def _pick_kernel(
     above = tl.sum(parts, 0)
     if temperature is not None:  # only the first round sees the whole mass
         enough = tl.where(shift == 28, enough * tl.max(above), tl.load(target + row))
-    found = _candidate(cut, shift, tl.max(tl.where(above >= enough, digit, 0)))
+    found = _so_far(cut, shift) ^ (tl.max(tl.where(above >= enough, digit, 0)) << shift)
     tl.debug_barrier()
     tl.store(target + row, enough)
     tl.store(cut + row, found)
