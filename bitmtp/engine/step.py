@@ -63,14 +63,15 @@ def spend_rows(state: State, chain: Choices, rules: Rules) -> tuple[Field, Field
     """How many drafts to verify, and each branch's length: all rows down to the lowest worth that still fits."""
     place, branch = xp.arange(0, rules.chain_lanes), xp.arange(0, 2 * rules.chain_lanes)
     accepted, is_second = branch // 2, branch % 2 == 1
-    # Confidences stand for probabilities. None is quite certain, so that a chain can always be cut.
-    chances = xp.where(place == 0, 1.0, xp.where(place <= state.drafts, 0.98 * chain.confidence, 0.0))
+    room = rules.width - (state.length - state.cached)
+    usable = xp.minimum(state.drafts, room)
+    chances = xp.where(place == 0, 1.0, xp.where(place <= usable, chain.confidence, 0.0))  # taken at their word
     reach = xp.cumprod(chances, 0)
     reached, passed = take(reach, accepted), take(reach, accepted + 1)
-    rescued = xp.where(accepted < state.drafts, reached * take(chain.second_confidence, accepted + 1), 0.0)
+    rescued = xp.where(accepted < usable, reached * take(chain.second_confidence, accepted + 1), 0.0)
     stopped = reached - passed - rescued
     # Each mask is worth less than the one before, by the mean chance of a draft. One of 0.6 pads the count.
-    mean = xp.sum(xp.where(place == 0, 0.6, chances), 0) / (state.drafts + 1)
+    mean = xp.sum(xp.where(place == 0, 0.6, chances), 0) / (usable + 1)
     fall = xp.maximum(grade(mean + 0 * reached, rules), 1)
 
     lowest = xp.arange(0, rules.grades)[:, None]  # a plan for every grade at once
@@ -84,7 +85,7 @@ def spend_rows(state: State, chain: Choices, rules: Rules) -> tuple[Field, Field
         likelier = xp.sum(xp.where(order < xp.max(order, 0)[:, None], 1, 0), 1) // 2
         lengths = xp.where(likelier[None, :] < rules.lookahead, lengths, 0)
     drafts = xp.max(xp.where(in_chain, accepted[None, :], 0), 1)
-    fits = state.length - state.cached + drafts + xp.sum(lengths, 1) <= rules.width
+    fits = drafts + xp.sum(lengths, 1) <= room
     best = xp.max(xp.where(fits, xp.arange(0, rules.grades), 0), 0)
     return item(drafts, best), xp.sum(xp.where(lowest == best, lengths, 0), 0)
 

@@ -35,7 +35,7 @@ class Timing(NamedTuple):
 
 
 def time_steps(model: Model, load: Callable[[Model], Engine], workload: Workload, repeats: int) -> Iterator[Timing]:
-    """Medians of wall-clock times through `Engine.generate_many`, each after one untimed request.
+    """Medians of wall-clock times through `Engine.generate_many`, after one untimed round.
 
     Any model is timed in every mode, with token 0 for a mask. Its drafts are then wrong, so `fused` backs off.
     """
@@ -51,8 +51,7 @@ def time_steps(model: Model, load: Callable[[Model], Engine], workload: Workload
         step = sum(out.decode_seconds for out in outs) / max(out.passes for out in outs)
         return step, outs[0].prefill_seconds, new_tokens * batch_size / sum(out.passes for out in outs)
 
-    for case in CASES:
-        if case.lossless or not sampling.temperature:
-            mode = engine.mode(case, batch_size)
-            _, *runs = [time(mode) for _ in range(repeats + 1)]
-            yield Timing(mode.name, mode.width(BLOCK_SIZE), *map(median, zip(*runs, strict=True)))
+    modes = [engine.mode(case, batch_size) for case in CASES if case.lossless or not sampling.temperature]
+    _, *rounds = [[time(mode) for mode in modes] for _ in range(repeats + 1)]  # in turn, so that drift hits all alike
+    for mode, *runs in zip(modes, *rounds, strict=True):
+        yield Timing(mode.name, mode.width(BLOCK_SIZE), *map(median, zip(*runs, strict=True)))

@@ -107,7 +107,9 @@ def _labelled(records: list[Record], name: Callable[[Record], str], details: Cal
     differing = {label: list(_differing(group)) for label, group in alike.items()}
     labels = []
     for record in records:
-        shown = ", ".join(f"{key}={details(record).get(key)}" for key in differing[name(record)])
+        shown = ", ".join(
+            f"{key}={value}" for key in differing[name(record)] if (value := details(record).get(key)) is not None
+        )
         labels.append(f"{name(record)} [{shown}]" if shown else name(record))
     return labels
 

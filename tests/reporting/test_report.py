@@ -1,0 +1,199 @@
+"""Reports on made-up evaluations, whose right figures are plain to see."""
+
+import csv
+import json
+import shutil
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.stats import beta
+
+from bitmtp.engine.modes import MODES
+from bitmtp.engine.runtime import Runtime
+from bitmtp.evaluation.results import write_samples
+from bitmtp.evaluation.speed import measure_speed
+from bitmtp.files import write_json
+from bitmtp.reporting.estimates import rate, share
+from bitmtp.reporting.page import spans
+from bitmtp.reporting.paper import MAIN_TABLE, TASKS
+from tests.helpers import files_under
+
+
+def sample(index, speed, text="a"):
+    timing = {"decode_seconds": 4 / speed, "prefill_seconds": 0.1, "first_token_seconds": 0.2}
+    tokens = {"token_ids": [1, 2, 3, len(text)], "decoded": 4, "passes": 2, "commits": [[0, 0, 1], [3, 1, 0]]}
+    return {"index": index, "prompt": text, "text": f"bcd{text}", "pieces": [*"bcd", text], **tokens, **timing}
+
+
+def evaluation(decode="ar", speed=100, score=50.0, task="one", model="m", done=4, text="a", **changes):
+    folder = Path("sweep", str(len(list(Path("sweep").glob("*")))))
+    samples = [sample(index, speed, text if index == 0 else "a") for index in range(done)]
+    stage = changes.get("stage", "mtp")
+    conditions = {
+        "format_version": 2, "task": task, "decode": decode, "mode": MODES[decode].model_dump(), "n": 4, "limit": None,
+        "model": model, "weights_hash": "abc", "stage": stage, "shape": "s", "quantization": None, "sampling": None,
+        "drafting": {"block_size": 8} if stage == "mtp" else None, "protocol": {"shots": 0}, "data_hash": "d",
+        "hardware": "H100", "dtype": "bfloat16", "batch_size": 1, "runtime": Runtime().model_dump(),
+    } | changes  # fmt: skip
+    write_json(folder / "evaluation.json", conditions)
+    write_samples(folder, samples)
+    if done == conditions["n"]:
+        write_json(folder / "results.json", conditions | {"score": score, "percent": True} | measure_speed(samples))
+
+
+@pytest.fixture
+def report(command):
+    """What it printed, and the rows of its CSV."""
+
+    def run(*options):
+        printed = command("report", "sweep", *(options or ["--no-wandb"]))
+        with Path("sweep/report/table.csv").open() as file:
+            return printed, list(csv.DictReader(file))
+
+    return run
+
+
+def test_the_table_shows_each_stage_and_divides_by_the_sft_model(report):
+    for task, speed in (("one", 100), ("two", 300)):
+        evaluation("hybrid", 2 * speed + 100, 25.0, task, text="differs")
+        evaluation("ar", speed + 10, 30.0, task)
+        evaluation("ar", speed, 50.0, task, "tuned", stage="sft")
+        evaluation("ar", speed, speed / 4, task, "release", stage="original")
+    printed, rows = report()
+    assert [row["model"] for row in rows] == ["release (original)", "tuned (SFT)", "m (D8)", "m (D8)"]
+    assert {row["speed-ups divide by"] for row in rows} == {"tuned (SFT): ar"}
+    assert [float(row["mean score"]) for row in rows] == [50, 50, 25, 30]
+    wanted = ("one speed-up", "two speed-up", "mean tok/s", "mean speed-up", "mean same as ar")
+    assert [float(rows[2][key]) for key in wanted] == [3, 2.333, 500, 2.5, 0.75]
+    assert "25.0 / 500 / 2.50x" in printed and "25.0 / 500 / 2.50x" in Path("sweep/report/table.tex").read_text()
+    assert "†" not in printed and printed.startswith(Path("sweep/report/table.md").read_text())
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"hardware": "A100"}, "differs in hardware"),
+        ({"batch_size": 8}, "differs in batch_size"),
+        ({"shape": "larger"}, "differs in shape"),
+        ({"protocol": {"shots": 4}}, "same protocol"),
+        ({"data_hash": "other"}, "same protocol"),
+        ({"sampling": {"temperature": 1}}, "same protocol"),
+        ({"n": 3, "done": 3, "limit": 3}, "same protocol"),
+        ({"done": 2}, "no whole run"),
+    ],
+)
+def test_no_speed_up_is_formed_across_unlike_runs(report, changes, reason):
+    evaluation("ar", **changes)
+    evaluation("spec", 200)
+    printed, (_, spec) = report()
+    assert not any(value for key, value in spec.items() if key.endswith("speed-up"))
+    assert reason in printed
+
+
+def test_partial_runs_are_marked_and_repeats_kept_apart(report):
+    evaluation("ar")
+    evaluation("ar")
+    evaluation("spec", done=1)
+    evaluation("fused", limit=4)
+    evaluation("conf", done=0)
+    printed, rows = report()
+    assert [row["decode"] for row in rows[:2]] == ["ar", "ar, run 2"]
+    assert [row["one partial"] for row in rows[:4]] == ["", "", "unfinished, 1 of 4 items", "limit=4"]
+    assert printed.count("†") == 3 + 1
+
+
+def test_the_papers_figures_stand_beside_its_own_models_in_its_own_modes(report):
+    name = "VCLab-PolyU/BitMTP-Bonsai-1.7B-D8"
+    evaluation("hybrid", task="gsm8k", model=name)
+    evaluation("hybrid", task="gsm8k", model=name, mode=MODES["hybrid"].model_dump() | {"threshold": 0.5})
+    evaluation("hybrid", task="gsm8k")
+    printed, rows = report()
+    assert [row["gsm8k paper tok/s"] for row in rows] == ["920", "", ""]
+    assert printed.count("57.47 / 920") == 1
+
+
+def test_the_papers_means_are_those_of_its_rows():
+    whole = [np.array(row, dtype=float) for row in MAIN_TABLE.values() if all(None not in pair for pair in row)]
+    assert len(whole) == 6 and {len(row) for row in MAIN_TABLE.values()} == {len(TASKS)}
+    for row in whole:
+        assert (abs(row[:-1].mean(0) - row[-1]) <= [0.011, 0.6]).all()
+
+
+def test_intervals_agree_with_theory():
+    assert share(30.0, 100, 0).interval == pytest.approx(100 * beta.ppf([0.025, 0.975], 30.5, 70.5), abs=0.6)
+    assert share(0.0, 20, 0).interval == pytest.approx((0, 11.7), abs=1)
+    tokens = np.random.default_rng(0).normal(100, 20, 400)
+    low, high = rate(tokens, [1] * 400, 0).interval
+    assert high - low == pytest.approx(2 * 1.96 * 20 / 400**0.5, rel=0.1)
+    assert (rate(tokens, [1] * 400, 0) / rate(tokens, [2] * 400, 0)).interval == pytest.approx((2, 2))
+
+
+def test_tokens_are_coloured_by_how_they_were_committed():
+    assert spans(sample(0, 1)) == [("own", "b"), ("trusted", "c"), ("accepted", "d"), ("own", "a")]
+
+
+def test_acceptance_tells_fresh_drafts_from_those_after_a_rejection():
+    commits = [[0, 0, 0], [3, 3, 0], [3, 1, 0], [2, 0, 0], [2, 2, 0]]
+    found = measure_speed([sample(0, 1) | {"commits": commits}])["acceptance"]
+    assert found == {"histogram": [2, 1, 1, 1], "by_position": [0.75, 0.5, 0.25], "fresh": 1, "after_rejection": 0.5}
+
+
+def test_text_from_users_and_models_stays_text(report):
+    hostile = '=1+1 <script src="x.js">&_$\\frac{ | [a](b) {{ 7 }}'
+    evaluation("spec", model=hostile, task=hostile, text=hostile)
+    printed, [row] = report()
+    assert row["model"].startswith("'=1+1") and not any(key.startswith("=") for key in row)
+    assert " <script" not in printed and "[a](b)" not in printed
+    assert r"\&\_\$\textbackslash{}frac\{" in Path("sweep/report/table.tex").read_text()
+
+    tags, texts, page = [], [], HTMLParser()
+    page.handle_starttag, page.handle_data = lambda *tag: tags.append(tag), texts.append
+    page.feed(Path("sweep/report/report.html").read_text())
+    assert hostile in texts and not {"script", "link", "a"} & {name for name, _ in tags}
+    assert [dict(attributes)["src"][:5] for name, attributes in tags if name == "img"] == ["data:"] * 2
+
+
+def test_the_wandb_report_validates_offline_and_its_run_holds_what_it_shows(report):
+    from wandb_workspaces.reports.v2 import PanelGrid, Report, internal
+
+    evaluation("ar")
+    evaluation("spec", 200)
+    printed, _ = report("--project", "mine")
+    spec = internal.ReportViewspec.model_validate_json(Path("sweep/report/wandb_report.json").read_text())
+    parsed = Report._from_model(spec)
+    panels = [block.panels[0] for block in parsed.blocks if isinstance(block, PanelGrid)]
+    [run] = Path("sweep/report/wandb").glob("offline-run-*")
+    assert (parsed.project, len(panels)) == ("mine", 5) and "offline" in printed
+    assert run.name.rpartition("-")[2] in spec.model_dump_json()
+    for panel in panels:
+        assert list(run.glob(f"files/media/*/{getattr(panel, 'table_name', None) or panel.media_keys[0]}_*"))
+    [table] = run.glob("files/media/table/results_*")
+    assert "50.0 / 200 / 2.00x" in json.loads(table.read_text())["data"][1]
+
+
+def test_a_report_replaces_only_an_earlier_report(report):
+    evaluation()
+    Path("sweep/report").mkdir()
+    Path("sweep/report/table.md").write_text("mine")
+    with pytest.raises(SystemExit, match="already holds"):
+        report()
+    shutil.rmtree("sweep/report")
+    assert report() == report()
+
+
+def test_results_of_format_1_are_read_unchanged(report, command):
+    shutil.copytree(Path(__file__).with_name("format_1"), "sweep")
+    before = files_under("sweep")
+    printed, (_, fused) = report()
+    assert (fused["embedded tok/s"], fused["embedded same as ar"]) == ("1578.339", "1.0")
+    assert "3.12x" in printed and "Every box holds" in Path("sweep/report/report.html").read_text()
+    assert "4.00 tokens a pass" in command("score", "sweep")
+    assert before.items() <= files_under("sweep").items()
+
+
+def test_results_from_the_future_are_refused(report):
+    evaluation(format_version=3)
+    with pytest.raises(SystemExit, match="upgrade BitMTP"):
+        report()
