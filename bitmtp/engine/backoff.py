@@ -1,6 +1,5 @@
 """When drafts keep failing, wide passes only cost time. A request then decodes plainly for a while."""
 
-PRICE = 0.25  # of a wide pass over a plain one, in tokens
 MOST_CREDIT, FIRST_CREDIT, CREDIT_AFTER_REST = 8.0, 4.0, 0.5
 SHORTEST_REST, LONGEST_REST = 16, 64  # passes
 
@@ -8,7 +7,9 @@ SHORTEST_REST, LONGEST_REST = 16, 64  # passes
 class Backoff:
     """Counts tokens, not seconds, so that a request takes the same passes every time."""
 
-    def __init__(self) -> None:
+    def __init__(self, rows: int) -> None:
+        """`rows` are those of a wide pass, over its whole batch."""
+        self._price = 0.25 if rows <= 16 else 0.5  # roughly its cost over a plain pass, in tokens
         self._credit, self._rest, self._next_rest = FIRST_CREDIT, 0, SHORTEST_REST
 
     @property
@@ -20,7 +21,7 @@ class Backoff:
         if not accepted and (self.resting or not wide):
             self._rest = max(self._rest - 1, 0)
             return
-        self._rest, self._credit = 0, min(self._credit + accepted - PRICE, MOST_CREDIT)
+        self._rest, self._credit = 0, min(self._credit + accepted - self._price, MOST_CREDIT)
         if self._credit == MOST_CREDIT:
             self._next_rest = SHORTEST_REST
         elif self._credit < 0:

@@ -18,7 +18,8 @@ from bitmtp.kernels.operands import Rows
 from bitmtp.models.model import Drafting
 
 PREFILL_ROWS = 256
-COLDEST = 1e-6  # a temperature that float32 can divide by
+MOST_GRAPHS = 16  # each keeps its own activations
+TINY = 1e-6  # a temperature or top-p that float32 does not take for zero
 MakePass = Callable[[Batch], Callable[[], Tensor]]
 Wait = Callable[[], dict[int, Outcome]]  # for a pass to end; gives each place's outcome
 Launch = Callable[[list[int]], Wait]  # starts a pass over the busy places
@@ -58,18 +59,19 @@ class Decoder:
             )
             on_device = _on_gpu if self.device.type == "cuda" else _on_cpu
             self._launches[key] = on_device(make, self.batch.select(slice(size)))
+            if len(self._launches) > MOST_GRAPHS:
+                del self._launches[next(iter(self._launches))]
         return self._launches[key]
 
     def prefill(self, place: int, prompt: Sequence[int], limit: int, sampling: Sampling, seed: int) -> None:
         """Start a sequence. Its last token stays pending, so that every new token comes from a decoding pass."""
         for _ in self._forward(place, prompt[:-1]):
             pass
-        vocabulary = self.transformer.config.vocab_size
-        sampler = seed, max(sampling.temperature, COLDEST), min(sampling.top_k or 1, vocabulary), sampling.top_p
         self._set(place, len(prompt), limit)
         self.batch.chain.token[place, 0].fill_(prompt[-1])
-        for field, value in zip(self.batch.sampler, sampler, strict=True) if sampling.temperature else ():
-            field[place].fill_(value)  # type: ignore[index]
+        if sampling.temperature:
+            top_k = min(sampling.top_k or 1, self.transformer.config.vocab_size)
+            _fill(self.batch.sampler, place, seed, max(sampling.temperature, TINY), top_k, max(sampling.top_p, TINY))
 
     def release(self, place: int) -> None:
         """Make a place stand still, and cost attention nothing."""
@@ -83,8 +85,7 @@ class Decoder:
                 yield self.transformer.logits(hidden[wanted], update[:, wanted].contiguous(), prefill=True)
 
     def _set(self, place: int, length: int, limit: int) -> None:
-        for field, value in zip(self.batch.state, (length - 1, length, 0, limit), strict=True):
-            field[place].fill_(value)
+        _fill(self.batch.state, place, length - 1, length, 0, limit)
 
     def _forward(self, place: int, token_ids: Sequence[int]) -> Iterator[tuple[int, Any]]:
         """Cache the tokens, yielding each chunk's first position and output."""
@@ -96,6 +97,11 @@ class Decoder:
                 yield first, self._prefill_graph()
             else:
                 yield first, self._prefill_chunk(self._slots[:, : len(token_ids) - first], self._place)
+
+
+def _fill(record: Any, place: int, *values: float) -> None:
+    for field, value in zip(record, values, strict=True):
+        field[place].fill_(value)
 
 
 def _on_gpu(make: MakePass, batch: Batch) -> Launch:

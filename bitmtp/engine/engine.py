@@ -3,7 +3,7 @@
 import operator
 import secrets
 import threading
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from importlib import import_module
@@ -18,22 +18,21 @@ from bitmtp.devices import pick_device
 from bitmtp.engine.decoder import PREFILL_ROWS, Decoder
 from bitmtp.engine.modes import MODES, Mode, default_rows
 from bitmtp.engine.output import Generation, Transcript
+from bitmtp.engine.prompts import Prompt, checked_ids, encode_prompt
 from bitmtp.engine.runtime import Runtime
 from bitmtp.engine.sampling import GREEDY, Sampling
 from bitmtp.engine.scheduler import Job, serve
 from bitmtp.engine.transformer import Transformer
 from bitmtp.errors import BitMTPError
-from bitmtp.models.chat import Chat, Message
+from bitmtp.models.chat import Chat
 from bitmtp.models.checkpoint import Checkpoint
 from bitmtp.models.model import Model
 from bitmtp.models.source import WeightsKind, locate
 from bitmtp.schema import checked
 
-Prompt = str | Sequence[Message] | Sequence[int]
 DType = Literal["bfloat16", "float32"]
 CACHE_STEP = 1024  # slots; the cache grows with the longest request, not with the model's context
 MOST_ROWS = 4096  # in a pass, over all its sequences: kernels index logits with 32 bits
-NOT_A_PROMPT = "a prompt is text, a list of chat messages or a list of token ids"
 
 
 class Request(NamedTuple):
@@ -157,19 +156,21 @@ class Engine:
         """As `generate`, piece by piece. A later request ends this one."""
         sampling = checked(Sampling, temperature=temperature, top_k=top_k, top_p=top_p)
         job = self._job(0, Request(prompt, max_new_tokens, stop, seed), sampling)
-        return Stream(
-            job.transcript.generation, (piece for _, piece in self._serve([job], decode, sampling, 1) if piece)
-        )
+        pieces = (piece for _, piece in self._serve([job], decode, sampling, 1) if piece)
+        return Stream(job.transcript.generation, pieces)
 
     def logits(self, token_ids: Sequence[int]) -> Tensor:
         """Causal fp32 logits [len, vocabulary], on the engine's device."""
-        ids = self._checked(token_ids, room=0)
+        ids = checked_ids(token_ids, self.model.architecture)
         with self._turn():
             return torch.cat(list(self.decoder(len(ids)).logits(ids)))
 
     def likelihoods(self, token_ids: Sequence[int], targets: Sequence[Sequence[int]]) -> list[tuple[float, bool]]:
         """For each list of targets, set against the last positions: its log-probability, and whether it is greedy."""
-        ids, wanted = self._checked(token_ids, room=0), torch.tensor(targets, device=self.device).T
+        ids, *targets = (checked_ids(tokens, self.model.architecture) for tokens in (token_ids, *targets))
+        if len(set(map(len, targets))) != 1 or len(targets[0]) > len(ids):
+            raise BitMTPError("the lists of targets must have one length, no greater than that of the token ids")
+        wanted = torch.tensor(targets, device=self.device).T
         total, greedy = torch.zeros(len(targets), device=self.device), torch.ones_like(wanted[0], dtype=torch.bool)
         with self._turn():
             for logits in self.decoder(len(ids)).logits(ids, len(ids) - len(wanted)):
@@ -198,16 +199,7 @@ class Engine:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """A prompt's token ids, checked against the vocabulary and the context."""
-        given: Any = prompt
-        if isinstance(prompt, str):
-            self._refuse_hopeless(len(prompt))
-            given = self.chat.encode(prompt)
-        elif not isinstance(prompt, Sized):
-            raise BitMTPError(NOT_A_PROMPT)
-        elif len(prompt) and all(isinstance(message, dict) for message in prompt):
-            self._refuse_hopeless(sum(len(str(message.get("content"))) for message in given))
-            given = self.chat.encode_prompt(given)
-        return self._checked(given, room=1)
+        return encode_prompt(prompt, self.model.architecture, lambda: self.chat)
 
     def decoder(self, length: int, places: int = 1) -> Decoder:
         """The decoder, rebuilt if this many sequences of this length would not fit its cache."""
@@ -217,26 +209,6 @@ class Engine:
             capacity = -(-slots // CACHE_STEP) * CACHE_STEP
             self._decoder = Decoder(self.transformer, self.model.drafting, places, capacity, self.runtime)
         return self._decoder
-
-    def _refuse_hopeless(self, characters: int) -> None:
-        """Spares tokenising a text that could not fit even in the longest tokens."""
-        context = self.model.architecture.context
-        if characters > context and characters > context * self.chat.longest_token:
-            raise BitMTPError(f"the prompt has {characters} characters, too many for the model's context of {context}")
-
-    def _checked(self, token_ids: Sequence[int], room: int) -> list[int]:
-        context, vocabulary = self.model.architecture.context, self.transformer.config.vocab_size
-        if len(token_ids) + room > context:
-            raise BitMTPError(f"the prompt has {len(token_ids)} tokens, too many for the model's context of {context}")
-        try:
-            ids = [operator.index(token) for token in token_ids]
-        except TypeError:
-            raise BitMTPError(NOT_A_PROMPT) from None
-        if not ids:
-            raise BitMTPError("the prompt is empty")
-        if outside := [token for token in ids if not 0 <= token < vocabulary]:
-            raise BitMTPError(f"token id {outside[0]} is outside the model's vocabulary of {vocabulary}")
-        return ids
 
     def _job(self, index: int, request: Request, sampling: Sampling) -> Job:
         prompt, max_new_tokens, stop, seed = request
@@ -257,10 +229,10 @@ class Engine:
         """Checks at once; decodes as the result is read."""
         real = [job for job in jobs if job.limit > len(job.prompt)]
         size = min(_whole_number("batch_size", batch_size, least=1), max(len(real), 1))
-        mode, drafting = self.mode(decode, size), self.model.drafting
+        mode = self.mode(decode, size)
         if sampling.temperature and not mode.lossless:
             raise BitMTPError(f"decode={mode.name} is greedy only: to sample, use ar, spec or fused")
-        if (rows := size * mode.width(drafting.block_size if drafting else 1)) > MOST_ROWS:
+        if (rows := size * mode.width(self.model.block_size)) > MOST_ROWS:
             raise BitMTPError(f"batch_size {size} makes passes of {rows} rows, and the limit is {MOST_ROWS}")
 
         def advance() -> Iterator[tuple[Job, str]]:
@@ -268,7 +240,7 @@ class Engine:
             if not real:
                 return
             with self._turn() as request:
-                passes = serve(self.decoder(max(job.limit for job in real), size), real, mode, sampling, size)
+                passes = serve(self.decoder(max(job.limit for job in real), size), real, mode, sampling, size, rows)
             unfinished = len(real)
             while unfinished:
                 with self._turn(request):

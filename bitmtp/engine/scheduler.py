@@ -3,7 +3,7 @@
 import random
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import perf_counter
 
 import torch
@@ -23,31 +23,32 @@ class Job:
     prompt: list[int]
     limit: int  # on its length, prompt included
     transcript: Transcript
-    backoff: Backoff = field(default_factory=Backoff)
     started: float = 0.0
 
 
 def serve(
-    decoder: Decoder, jobs: Sequence[Job], mode: Mode, sampling: Sampling, size: int
+    decoder: Decoder, jobs: Sequence[Job], mode: Mode, sampling: Sampling, size: int, rows: int
 ) -> Iterator[list[tuple[Job, str]]]:
-    """After each pass, the jobs that it advanced, each with its new text."""
+    """After each pass, the jobs that it advanced, each with its new text. A pass has `rows` over `size` places."""
     wide = decoder.prepare(mode, sampling, size)
     may_rest = mode.looks_ahead and mode.backoff and mode.lossless
     plain = decoder.prepare(MODES["ar"], sampling, size) if may_rest else wide
     # With two passes queued, the GPU runs one while the host reads the other.
     in_flight = 2 if decoder.runtime.graphs and decoder.runtime.device_step else 1
     queued: deque[tuple[Wait, bool, dict[int, Job]]] = deque()
-    waiting, free, busy, counted = deque(jobs), list(range(size)), dict[int, Job](), 0.0
+    waiting, free = deque(jobs), list(range(size))
+    busy: dict[int, Job] = {}
+    backoffs: dict[int, Backoff] = {}
+    counted = 0.0  # the time up to which decoding has been charged to jobs; prefills move it on
 
-    # `counted` is the time up to which decoding has been charged to jobs. Prefills are left out of it.
     while waiting or busy:
         while waiting and free:
             place, job = free.pop(), waiting.popleft()
             seconds = _start(decoder, place, job, sampling)
             counted = counted + seconds if busy else job.started + seconds
-            busy[place] = job
+            busy[place], backoffs[place] = job, Backoff(rows)
         while len(queued) < in_flight:
-            is_wide = 2 * sum(job.backoff.resting for job in busy.values()) <= len(busy)
+            is_wide = 2 * sum(backoffs[place].resting for place in busy) <= len(busy)
             queued.append(((wide if is_wide else plain)(sorted(busy)), is_wide, busy.copy()))
 
         wait, is_wide, riders = queued.popleft()
@@ -59,7 +60,7 @@ def serve(
             generation = job.transcript.generation
             generation.decode_seconds += (now - counted) / len(riders)
             generation.first_token_seconds = generation.first_token_seconds or now - job.started
-            job.backoff.record(is_wide, outcomes[place].accepted)
+            backoffs[place].record(is_wide, outcomes[place].accepted)
             if generation.finish_reason:
                 del busy[place]
                 free.append(place)

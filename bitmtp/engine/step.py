@@ -49,12 +49,13 @@ def plan(state: State, chain: Choices, rules: Rules) -> tuple[Plan]:
             offered, lengths = state.drafts, xp.where((branch == 0) & (state.drafts == 0), rules.masks, 0)
         ends = pending + offered + xp.cumsum(lengths, 0)
         own = xp.min(xp.where(row[:, None] < ends[None, :], branch[None, :], 2 * rules.chain_lanes), 1)
-        in_branch = (row >= pending + offered) & (own < 2 * rules.chain_lanes)  # rows left over are plain masks
+        in_branch = (row >= pending + offered) & (own < 2 * rules.chain_lanes)
         depth = xp.where(in_branch, row + 1 - take(ends - lengths, own), 0)
         parents = xp.where(in_branch, state.length - 1 + own // 2, slots)
         guesses = xp.where(own % 2 == 1, take(chain.second, own // 2 + 1), rules.mask_token)
         tokens = xp.where(depth == 1, guesses, rules.mask_token)
         tokens = xp.where(row < pending + offered, take(chain.token, row), tokens)
+        # Rows left over are masks that nothing reads.
         result = Plan(tokens, slots, parents + depth, parents, guesses, offered)
     return (result,)
 

@@ -48,6 +48,10 @@ class Model:
         if self.drafting and self.drafting.mask_token_id >= self.architecture.config.vocab_size:
             raise BitMTPError(f"mask token {self.drafting.mask_token_id} is outside the model's vocabulary")
 
+    @property
+    def block_size(self) -> int:
+        return self.drafting.block_size if self.drafting else 1
+
     def require_ternary(self) -> Quantization:
         if self.quantization is None:
             raise BitMTPError("this is a float model: train it first, since rounding alone would destroy it")

@@ -2,6 +2,7 @@ import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from bitmtp.engine.modes import MODES, Mode
 from bitmtp.engine.output import Transcript
 from bitmtp.engine.runtime import Runtime
 from bitmtp.engine.sampling import GREEDY
+from bitmtp.engine.transformer import Transformer
 from bitmtp.kernels.operands import Rows
 from tests.checkpoints import TERNARY_FORMS, VOCABULARY, bonsai
 from tests.engine import paper
@@ -104,10 +106,10 @@ def test_cap_and_stop_strings_cut_at_every_offset(engine, mode):
     prompt = questions(1)[0]
     whole = engine.generate(prompt, "ar", 80)
     assert whole.finish_reason == "stop"
-    for count in range(min(len(whole.token_ids), 20)):
-        capped = engine.generate(prompt, mode, count)
-        assert (capped.token_ids, capped.finish_reason) == (whole.token_ids[:count], "length")
-        stop = whole.text[3 * count : 3 * count + 6]
+    for cap in range(min(len(whole.token_ids), 20)):
+        capped = engine.generate(prompt, mode, cap)
+        assert (capped.token_ids, capped.finish_reason) == (whole.token_ids[:cap], "length")
+        stop = whole.text[3 * cap : 3 * cap + 6]
         stream = engine.stream(prompt, mode, 80, stop=["never", stop])
         assert "".join(stream) == stream.generation.text == whole.text[: whole.text.index(stop)]
         assert stream.generation.finish_reason == "stop"
@@ -191,27 +193,29 @@ def test_a_displaced_stream_is_refused_and_harms_nothing(engine):
 def test_threads_take_turns(engine):
     prompts = questions(4)
     with ThreadPoolExecutor(4) as pool:
+        batch = pool.submit(engine.generate_many, prompts)
         texts = [out.text for out in pool.map(engine.generate, prompts)]
+    assert texts == [out.text for out in batch.result()]
     assert texts == [engine.generate(prompt).text for prompt in prompts]
 
 
-def test_an_interrupt_at_any_point_leaves_the_engine_usable(engine, monkeypatch):
-    prompts = questions(3)
-    expected = [out.text for out in engine.generate_many(prompts, batch_size=2)]
-    for owner, name in ((Transcript, "extend"), (Decoder, "_set"), (Decoder, "_forward")):
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            real, calls = getattr(owner, name), iter(range(2))
-            patch.setattr(
-                owner,
-                name,
-                lambda *a, real=real, calls=calls, **k: (next(calls, None) is None and interrupt()) or real(*a, **k),
-            )
-            engine.generate_many(prompts[::-1], batch_size=2)
-        assert [out.text for out in engine.generate_many(prompts, batch_size=2)] == expected
+@pytest.mark.parametrize(("owner", "method"), [(Transcript, "extend"), (Decoder, "_set"), (Transformer, "logits")])
+@pytest.mark.parametrize("call", [1, 2, 4])  # on a GPU, the second call of `logits` falls inside a graph capture
+def test_an_interrupt_leaves_the_engine_usable(engine, run, monkeypatch, owner, method, call):
+    prompts, fresh = questions(3), Engine.from_pretrained(run, engine.device)
+    real, calls = getattr(owner, method), count(1)
 
+    def interrupted(*arguments, **options):
+        if next(calls) == call:
+            raise KeyboardInterrupt
+        return real(*arguments, **options)
 
-def interrupt():
-    raise KeyboardInterrupt
+    monkeypatch.setattr(owner, method, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        fresh.generate_many(prompts[::-1], batch_size=2)
+    assert [out.text for out in fresh.generate_many(prompts, batch_size=2)] == [
+        engine.generate(p).text for p in prompts
+    ]
 
 
 @pytest.mark.parametrize("mode", MODES)

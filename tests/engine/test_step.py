@@ -162,7 +162,7 @@ def test_the_compiled_step_does_what_the_numpy_one_does(mode, block_size):
 
 def served(model, prompts, caps, mode, size):
     jobs = [Job(0, p, len(p) + cap, Transcript(None, [], cap)) for p, cap in zip(prompts, caps, strict=True)]
-    list(serve(toy_decoder(model, 4, size), jobs, mode, GREEDY, size))
+    list(serve(toy_decoder(model, 4, size), jobs, mode, GREEDY, size, size * mode.width(4)))
     return [job.transcript.generation for job in jobs]
 
 
@@ -193,7 +193,7 @@ def test_failing_drafts_are_rested_and_tried_again():
 
 
 def test_a_request_is_not_blamed_for_the_plain_passes_that_its_batch_chose():
-    backoff = Backoff()
+    backoff = Backoff(rows=64)
     for _ in range(100):
         backoff.record(wide=False, accepted=0)
         assert not backoff.resting
