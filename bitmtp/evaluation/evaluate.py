@@ -1,5 +1,6 @@
 """The two halves of an evaluation, which may run on different machines."""
 
+import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,14 @@ def generate(answerer: "Answerer", folder: Path) -> None:
     write_samples(folder, done)  # without any unfinished line
     missing = sorted(set(range(count)) - {sample["index"] for sample in done})
     label = f"{answerer.task.name}, {answerer.mode.name}"
-    append_samples(folder, iter(tqdm(answerer.answer(missing), label, count, False, initial=len(done), mininterval=1)))
+    samples = tqdm(answerer.answer(missing), label, count, leave=False, initial=len(done), mininterval=1)
+    # A collection that walked every loaded library would stall some sample's timing for a quarter of a second.
+    gc.collect()
+    gc.freeze()
+    try:
+        append_samples(folder, samples)
+    finally:
+        gc.unfreeze()
 
 
 def score(task: Task, items: list[Item], folder: Path) -> dict[str, Any]:

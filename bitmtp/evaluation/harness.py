@@ -59,14 +59,10 @@ class HarnessTask(Task):
         except BitMTPError:
             raise
         except Exception as error:  # each format, transport and task has its own
-            place = (
-                data_dir
-                if data_dir and self.files
-                else "the Hub" + "; for local files, pass data_dir=FOLDER" * bool(self.files)
-            )
-            raise BitMTPError(
-                f"cannot read {self.name} ({one_line(error.__cause__ or error)[:200]}) from {place}"
-            ) from error
+            place = data_dir if data_dir and self.files else "the Hub"
+            hint = "; for local files, pass data_dir=FOLDER" if self.files and not data_dir else ""
+            cause = one_line(error.__cause__ or error)[:200]
+            raise BitMTPError(f"cannot read {self.name} from {place}{hint} ({cause})") from error
         self._headline(loaded)
         return items
 

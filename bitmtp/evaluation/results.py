@@ -1,7 +1,7 @@
 """An evaluation's folder: its conditions, its samples as they finish, and at last its results."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -82,7 +82,7 @@ def write_samples(folder: Path, samples: list[Sample]) -> None:
         file.writelines(json.dumps(sample) + "\n" for sample in samples)
 
 
-def append_samples(folder: Path, samples: Iterator[Sample]) -> None:
+def append_samples(folder: Path, samples: Iterable[Sample]) -> None:
     with (folder / SAMPLES).open("a", buffering=1) as file:
         for sample in samples:
             file.write(json.dumps(sample) + "\n")

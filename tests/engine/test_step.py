@@ -142,7 +142,7 @@ def test_more_rows_more_places_to_draft_from_and_second_choices_each_save_passes
         MODES["spec"],
         fused(rows=16, lookahead=1, second_choices=False),
         fused(rows=16, second_choices=False),
-        fused(rows=32, second_choices=False),
+        fused(rows=16),
         fused(rows=32),
     ]
     prompts = [[token] for token in range(8)]
