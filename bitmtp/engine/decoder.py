@@ -38,7 +38,9 @@ class Decoder:
         """`capacity` counts slots: a sequence's tokens, and the widest pass after them."""
         self.transformer, self.drafting, self.runtime = transformer, drafting, runtime
         self.places, self.capacity, self.device = places, capacity, transformer.device
-        self.batch = Batch.idle(places, drafting, self.device)
+        self.batch = Batch.idle(
+            places, drafting, self.device, self.device if runtime.device_step else torch.device("cpu")
+        )
         self.cache = transformer.new_cache(places, capacity)
         self._launches: dict[object, Launch] = {}
         zeros = self.batch.sequences.new_zeros

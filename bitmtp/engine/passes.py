@@ -21,7 +21,7 @@ COUNTS = len(Outcome._fields) - 1  # the fields before its tokens
 
 
 class Batch(NamedTuple):
-    """All that the device knows about the sequences being decoded, but for their keys and values."""
+    """All that a pass knows about the sequences being decoded, but for their keys and values."""
 
     state: State
     chain: Choices  # the pending tokens, then the drafts
@@ -29,15 +29,12 @@ class Batch(NamedTuple):
     sequences: Tensor
 
     @classmethod
-    def idle(cls, size: int, drafting: Drafting | None, device: torch.device) -> "Batch":
-        ints, floats = partial(torch.ones, dtype=torch.int64, device=device), partial(torch.ones, device=device)
-        places = lanes(drafting.block_size if drafting else 1)
-        return cls(
-            State(0 * ints(size), ints(size), 0 * ints(size), ints(size)),
-            Choices(ints(size, places), floats(size, places), ints(size, places), floats(size, places)),
-            Sampler(ints(size), floats(size), floats(size), floats(size)),
-            torch.arange(size, device=device),
-        )
+    def idle(cls, size: int, drafting: Drafting | None, device: torch.device, step_device: torch.device) -> "Batch":
+        counters = torch.tensor([[0], [1], [0], [1]], device=step_device).repeat(1, size)
+        chances = torch.zeros(2, size, lanes(drafting.block_size if drafting else 1), device=step_device)
+        tokens, sequences = chances.long(), torch.arange(size, device=device)
+        sampler = Sampler(sequences.clone(), *torch.ones(3, size, device=device))
+        return cls(State(*counters), Choices(tokens[0], chances[0], tokens[1], chances[1]), sampler, sequences)
 
     def select(self, index: Any) -> "Batch":
         """Views for a slice, and copies for a list."""
@@ -75,9 +72,10 @@ def make_pass(
     for_each_sequence = (kernels if runtime.device_step else reference).for_each_sequence
     seed, temperature, top_k, top_p = batch.sampler
     sampler = Sampler(seed, temperature, top_k if by_count else None, top_p if by_mass else None)
-    zeros = batch.sequences.new_zeros
-    plan = Plan._make([*zeros(len(Plan._fields) - 1, size, rules.width), zeros(size)])
-    rows = Rows(plan.tokens, plan.slots, plan.positions, plan.parents, batch.sequences)
+    zeros = batch.state.length.new_zeros  # where the step runs
+    planned = zeros(len(Plan._fields) - 1, size, rules.width)
+    on_device = planned.to(transformer.device)  # a copy only if the step runs on the host
+    plan, rows = Plan._make([*planned, zeros(size)]), Rows._make([*on_device[:4], batch.sequences])
     report = zeros(size * (COUNTS + 2 * rules.chain_lanes))  # in one piece, to reach the host in one copy
     outcome = Outcome._make([*report[: size * COUNTS].view(COUNTS, size), report[size * COUNTS :].view(size, -1)])
 
@@ -85,7 +83,7 @@ def make_pass(
         generic = not runtime.width_kernels
         scores = transformer.logits(*transformer.forward(rows, cache, generic), generic)
         if noisy:
-            scores = kernels.perturb(scores, plan.positions, sampler)
+            scores = kernels.perturb(scores, rows.positions, sampler)
         tokens, confidence = (
             x.view(-1, size, rules.width) for x in kernels.top_tokens(scores, 1 + rules.second_choices)
         )
@@ -93,6 +91,8 @@ def make_pass(
 
     def run(predict: Callable[[], Choices]) -> Tensor:
         for_each_sequence(step.plan, rules, (batch.state, batch.chain), (plan,))
+        if on_device is not planned:
+            on_device.copy_(planned)
         for_each_sequence(step.accept, rules, (batch.state, plan, predict()), (batch.state, batch.chain, outcome))
         return report
 

@@ -37,7 +37,7 @@ class Timing(NamedTuple):
 def time_steps(model: Model, load: Callable[[Model], Engine], workload: Workload, repeats: int) -> Iterator[Timing]:
     """Medians of wall-clock times through `Engine.generate_many`, after one untimed round.
 
-    Any model is timed in every mode, with token 0 for a mask. Its drafts are then wrong, so `fused` backs off.
+    Any model is timed in every mode, with token 0 for a mask. Greedy drafts then fail, and `fused` backs off.
     """
     context, new_tokens, batch_size, sampling = workload
     if context + new_tokens > model.architecture.context:

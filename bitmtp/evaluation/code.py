@@ -18,8 +18,7 @@ from bitmtp.errors import BitMTPError, one_line
 from bitmtp.evaluation import code_worker
 from bitmtp.evaluation.programs import extract_program
 from bitmtp.evaluation.sandbox import NoSandbox, Sandbox
-from bitmtp.evaluation.task import Item, Sample, Scores, Task, local_file
-from bitmtp.files import read_jsonl
+from bitmtp.evaluation.task import Item, Sample, Scores, Task, local_file, read_records
 
 PACKAGES = ("evalplus", "numpy", "psutil")
 SECONDS = 300  # for a problem, past EvalPlus's own minute for each of its two sets of tests
@@ -44,10 +43,7 @@ class CodeTask(Task):
 
     def items(self, limit: int | None, data_dir: Path | None) -> list[Item]:
         path = local_file(data_dir, self.file) if data_dir else self._download()
-        problems = read_jsonl(path)[:limit]
-        for number, problem in enumerate(problems, 1):
-            if missing := KEYS - problem.keys():
-                raise BitMTPError(f"record {number} of {path} lacks {', '.join(sorted(missing))}")
+        problems = read_records(path, KEYS)[:limit]
         return [Item(self._prompt(p), p["canonical_solution"], self.stop, document=p) for p in problems]
 
     def check_scorer(self, data_dir: Path | None) -> None:

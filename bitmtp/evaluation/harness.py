@@ -23,8 +23,7 @@ from pydantic import NonNegativeInt
 
 from bitmtp.errors import BitMTPError, one_line
 from bitmtp.evaluation.adapter import read_generation_settings
-from bitmtp.evaluation.task import Item, Sample, Scores, Task, local_file
-from bitmtp.files import read_jsonl
+from bitmtp.evaluation.task import Item, Sample, Scores, Task, local_file, read_records
 
 BUILT_IN = Path(lm_eval.tasks.__file__).parent
 
@@ -103,7 +102,9 @@ class HarnessTask(Task):
             raise BitMTPError(f"lm-eval has no task named {self.name!r}")
         overrides = self.overrides(data_dir)
         if data_dir is not None and self.files:
-            splits = {split: _read_split(local_file(data_dir, name)) for split, name in self.files.items()}
+            splits = {
+                split: Dataset.from_list(read_records(local_file(data_dir, name))) for split, name in self.files.items()
+            }
             overrides["custom_dataset"] = lambda **_: DatasetDict(splits)
         if self.yaml is None and not overrides:
             return manager.load(self.name)
@@ -175,16 +176,6 @@ class _Replay(LM):
         return [self._answers[self._key(request)].pop(0) for request in requests]
 
     generate_until = loglikelihood = loglikelihood_rolling = _replay
-
-
-def _read_split(path: Path) -> Dataset:
-    records = read_jsonl(path)
-    if not records:
-        raise BitMTPError(f"{path} holds no records")
-    for number, record in enumerate(records, 1):
-        if missing := records[0].keys() - record.keys():
-            raise BitMTPError(f"record {number} of {path} lacks {', '.join(sorted(missing))}")
-    return Dataset.from_list(records)
 
 
 def _item_score(value: Any) -> dict[str, Any]:

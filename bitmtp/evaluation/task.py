@@ -3,7 +3,8 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from pydantic import Field, ImportString, PositiveInt, TypeAdapter
 
 from bitmtp.engine.sampling import GREEDY, Sampling
 from bitmtp.errors import BitMTPError
+from bitmtp.files import read_jsonl
 from bitmtp.schema import Schema
 
 Sample = dict[str, Any]  # a line of samples.jsonl
@@ -78,3 +80,16 @@ def local_file(data_dir: Path, name: str) -> Path:
         if path.expanduser().is_file():
             return path.expanduser()
     raise BitMTPError(f"data_dir {data_dir} has neither {name}.gz nor {name}")
+
+
+def read_records(path: Path, required: Iterable[str] = ()) -> list[dict[str, Any]]:
+    """A task's file. Each record must have the `required` fields, and those that most of the others have."""
+    records = read_jsonl(path)
+    if not records:
+        raise BitMTPError(f"{path} holds no records")
+    filled = Counter(key for record in records for key, value in record.items() if value is not None)
+    needed = {*required, *(key for key, count in filled.items() if 2 * count > len(records))}
+    for number, record in enumerate(records, 1):
+        if missing := sorted(key for key in needed if record.get(key) is None):
+            raise BitMTPError(f"record {number} of {path} lacks {', '.join(missing)}")
+    return records

@@ -32,13 +32,13 @@ def details_table(comparison: Comparison) -> Table:
                 record = row.evaluations[column].record if column != MEAN else {}
                 per_pass, first = record.get("tokens_per_pass"), record.get("seconds_to_first_token")
                 rows.append([
-                    column, row.model, row.mode,
+                    column, row.model, row.mode, str(record.get("n", "-")),
                     _with_interval(cell.score, ".1f"), _with_interval(cell.speed, ",.0f"),
                     _with_interval(cell.speed_up, ".2f", "x"),
                     f"{per_pass:.2f}" if per_pass else "-", f"{first * 1e3:,.1f}" if first else "-",
                     "{}/{}".format(*cell.identical) if cell.identical else "-", cell.partial or "-",
                 ])  # fmt: skip
-    header = ["score", "tok/s", "speed-up", "tokens a pass", "first token, ms", "same as ar", "partial"]
+    header = ["items", "score", "tok/s", "speed-up", "tokens a pass", "first token, ms", "same as ar", "partial"]
     return Table(["task", "model", "decode", *header], rows)
 
 

@@ -39,7 +39,7 @@ def reported_rows(command, commands):
     ("script", "extra", "count"),
     [
         ("threshold", [], 14),
-        ("runtime_ablation", [], 12),
+        ("runtime_ablation", [], 15),
         ("row_budget", [], 12),
         ("agreement", [], 6),
         ("capability_table", ["model=base", "task=embedded"], 1),  # its own tasks come from the Hub
