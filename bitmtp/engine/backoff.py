@@ -7,9 +7,9 @@ SHORTEST_REST, LONGEST_REST = 16, 64  # passes
 class Backoff:
     """Counts tokens, not seconds, so that a request takes the same passes every time."""
 
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, on_gpu: bool) -> None:
         """`rows` are those of a wide pass, over its whole batch."""
-        self._price = 0.25 if rows <= 16 else 0.5  # roughly its cost over a plain pass, in tokens
+        self._price = 0.25 if on_gpu and rows <= 16 else 0.5  # roughly its cost over a plain pass, in tokens
         self._credit, self._rest, self._next_rest = FIRST_CREDIT, 0, SHORTEST_REST
 
     @property
