@@ -13,7 +13,10 @@ MARKER = "report.json"  # a folder that has it holds a report of ours, which the
 def run(arguments: Namespace) -> None:
     from bitmtp.reporting.comparison import compare
     from bitmtp.reporting.formats import escape_markdown, to_csv, to_latex, to_markdown
+    from bitmtp.reporting.page import render
+    from bitmtp.reporting.plots import draw
     from bitmtp.reporting.tables import details_table, main_table, notes, numbers_table
+    from bitmtp.reporting.wandb_report import publish
 
     out, comparison = arguments.out or arguments.sweep / "report", compare(arguments.sweep)
     if not (out / MARKER).is_file():
@@ -21,12 +24,6 @@ def run(arguments: Namespace) -> None:
     main, details = main_table(comparison), details_table(comparison)
     listed = "\n".join(f"- {escape_markdown(note)}" for note in notes(comparison))
     markdown = f"{to_markdown(main)}\n\n{listed}\n\n{to_markdown(details)}\n"
-    print(markdown, flush=True)
-
-    from bitmtp.reporting.page import render
-    from bitmtp.reporting.plots import draw
-    from bitmtp.reporting.wandb_report import publish
-
     figures = draw(comparison)
     page = render(comparison, figures)
     latex = "".join(f"% {' '.join(note.split())}\n" for note in notes(comparison)) + f"{to_latex(main)}\n"
@@ -40,7 +37,7 @@ def run(arguments: Namespace) -> None:
     for name, text in files.items():
         with staged(out / name) as draft:
             draft.write_text(text, "utf-8")
-    print(f"Wrote {', '.join(files)} in {out}", flush=True)
+    print(f"{markdown}\nWrote {', '.join(files)} in {out}", flush=True)
     if not arguments.no_wandb:
         settings = LoggerSettings(
             name="wandb", project=arguments.project, entity=arguments.entity, offline=not arguments.upload

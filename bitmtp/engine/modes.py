@@ -53,7 +53,7 @@ MODES = {
 
 
 def default_rows(on_gpu: bool, parameters: int, batch: int) -> int:
-    """For each sequence. The timings behind these are in docs/performance.md."""
+    """For each sequence. The measurements behind these are in docs/performance.md."""
     if batch == 1:
         return 32 if on_gpu and parameters > 6e9 else 16
     return 8 if on_gpu and (batch <= 16 or parameters < 1e9) else 4

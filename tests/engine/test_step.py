@@ -5,12 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from bitmtp.engine.backoff import Backoff
 from bitmtp.engine.decoder import Decoder
-from bitmtp.engine.modes import MODES
+from bitmtp.engine.modes import MODES, Mode
 from bitmtp.engine.output import Transcript
 from bitmtp.engine.runtime import Runtime
 from bitmtp.engine.sampling import GREEDY
@@ -18,7 +19,7 @@ from bitmtp.engine.scheduler import Job, serve
 from bitmtp.kernels import reference
 from bitmtp.models.model import Drafting
 from tests.engine import paper
-from tests.helpers import DEVICE, ON_GPU
+from tests.helpers import DEVICE, ON_GPU, ROOT
 
 MASK, NEW_TOKENS = 50, 40
 HONEST = "as often as it is confident"
@@ -197,6 +198,14 @@ def test_a_request_is_not_blamed_for_the_plain_passes_that_its_batch_chose():
     for _ in range(100):
         backoff.record(wide=False, accepted=0)
         assert not backoff.resting
+
+
+def test_the_manuals_new_mode_trusts_drafts_and_drafts_while_it_verifies():
+    manual = (ROOT / "docs/step.md").read_text()
+    mode = Mode(**yaml.safe_load(manual.split("```yaml")[1].split("```")[0]), rows=16)
+    model = ToyModel(HONEST)  # so the drafts that pass the threshold are right
+    [(tokens, passes)] = decode(model, [[1]], mode, 8)
+    assert tokens == plain(model, [1]) and passes < decode(model, [[1]], MODES["spec"], 8)[0][1]
 
 
 def test_hybrid_has_the_papers_minimum_runs():
