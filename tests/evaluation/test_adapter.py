@@ -6,6 +6,7 @@ from pathlib import Path
 import lm_eval
 import pytest
 import yaml
+from datasets import Dataset, DatasetDict
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
@@ -18,7 +19,7 @@ from bitmtp.evaluation.results import read_samples
 from bitmtp.reporting.paper import CAPABILITY_TASKS
 from tests.checkpoints import bonsai
 from tests.evaluation.stand_ins import write_jsonl
-from tests.helpers import task
+from tests.helpers import edit_json, task
 
 FACTS = [
     {"q": "The capital of France is", "options": ["Rome", "Paris", "a small fish"], "gold": 1},
@@ -168,6 +169,44 @@ def test_tasks_that_would_run_code_unconfined_are_refused(own_tasks_only):
         task("lm_eval", "task.name=absent").items(None, None)
 
 
-def test_the_capability_suite_names_lm_evals_tasks():
-    assert {task(name).name for name in CAPABILITY_TASKS} <= set(TaskManager().all_tasks)
-    assert len(CAPABILITY_TASKS) == 11
+def capability_records(name):
+    """Two made-up records in the columns of the task's data set."""
+    options = ["red", "a big cat", "two", "none at all"]
+    lettered = {"text": options, "label": list("ABCD")}
+    targets = {"choices": options, "labels": [1, 1, 0, 0]}
+    record = {
+        "mmlu": {"choices": options, "answer": 1},
+        "winogrande": {"sentence": "Ada met Ben and _ waved.", "option1": "Ada", "option2": "Ben", "answer": "2"},
+        "hellaswag": {"ctx_a": "Ada runs.", "ctx_b": "she", "activity_label": "Run", "endings": options, "label": "1"},
+        "boolq": {"passage": "Cats purr.", "label": 1},
+        "piqa": {"goal": "Boil water", "sol1": "heat it", "sol2": "freeze it", "label": 0},
+        "triviaqa": {"answer": {"aliases": ["red", "crimson"]}},
+        "commonsense_qa": {"choices": {"text": [*options, "six"], "label": list("ABCDE")}, "answerKey": "B"},
+        "truthfulqa_mc2": {"mc2_targets": targets},
+    }.get(name, {"choices": lettered, "answerKey": "B"})
+    return [record | {"question": question, "question_stem": question} for question in ("Which?", "How many?")]
+
+
+@pytest.fixture(scope="module")
+def manager():
+    return TaskManager()
+
+
+@pytest.mark.parametrize("name", CAPABILITY_TASKS)
+def test_the_capability_suite_scores_as_with_hflm(command, manager, monkeypatch, tmp_path, name):
+    records = Dataset.from_list(capability_records(name))
+    splits = DatasetDict(dict.fromkeys(["train", "dev", "validation", "test"], records))
+    monkeypatch.setattr("datasets.load_dataset", lambda **_: splits)
+    monkeypatch.setattr("bitmtp.evaluation.harness.TaskManager", lambda **_: manager)
+    bonsai(tmp_path / "m")
+    edit_json(tmp_path / "m/config.json", max_position_embeddings=2048)  # TruthfulQA's prompt is long
+    options = ["model.int8_activations=false", "device=cpu", "max_new_tokens=3", "logger=csv", "out=e"]
+    command("evaluate", "model.path=m", f"task={name}", *options)
+    theirs = HFLM("m", dtype="float32", device="cpu")
+    expected = lm_eval.simple_evaluate(
+        theirs, tasks=[name], task_manager=manager, gen_kwargs={"max_gen_toks": 3}, bootstrap_iters=0
+    )["results"][name]
+    results = json.loads(Path("e/results.json").read_text())
+    found = results["metrics"][name]
+    assert found == pytest.approx({key: expected[key] for key in found}, abs=1e-4)
+    assert results["score"] == pytest.approx(100 * found.get("acc,none", found.get("exact_match,remove_whitespace")))
