@@ -44,12 +44,9 @@ class Answerer:
                     self._asked[index] = self._request(item)
             except BitMTPError as error:
                 raise BitMTPError(f"item {index} of {task.name}: {error}") from error
-        # Also compiles whatever the timings should leave out.
-        kinds = {
-            sampling: request._replace(max_new_tokens=WARM_UP_TOKENS) for request, sampling in self._asked.values()
-        }
-        for sampling, request in kinds.items():
-            list(engine.as_completed([request], mode, sampling))
+        # A short untimed request of each kind compiles what the timings should leave out.
+        for sampling, request in {sampling: request for request, sampling in self._asked.values()}.items():
+            list(engine.as_completed([request._replace(max_new_tokens=WARM_UP_TOKENS)], mode, sampling))
 
     def answer(self, indices: list[int]) -> Iterator[Sample]:
         """Unscored samples, as they finish."""

@@ -7,31 +7,22 @@ from collections.abc import Iterator
 from contextlib import redirect_stderr
 from itertools import groupby
 from pathlib import Path
-from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import lm_eval.tasks
 import numpy as np
 from datasets import Dataset, DatasetDict
-from lm_eval.api.instance import Instance
 from lm_eval.api.metrics import mean
-from lm_eval.api.model import LM
-from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 from pydantic import NonNegativeInt
 
 from bitmtp.errors import BitMTPError, one_line
 from bitmtp.evaluation.adapter import read_generation_settings
+from bitmtp.evaluation.replay import Headline, Source, replay
 from bitmtp.evaluation.task import Item, Sample, Scores, Task, local_file, read_records
 
 BUILT_IN = Path(lm_eval.tasks.__file__).parent
-
-
-class Source(NamedTuple):
-    loaded: dict[str, Any]  # lm-eval's tasks and groups
-    limit: int | None
-    instances: list[Instance]  # the requests that this item answers
 
 
 class HarnessTask(Task):
@@ -62,35 +53,12 @@ class HarnessTask(Task):
             hint = "; for local files, pass data_dir=FOLDER" if self.files and not data_dir else ""
             cause = one_line(error.__cause__ or error)[:200]
             raise BitMTPError(f"cannot read {self.name} from {place}{hint} ({cause})") from error
-        self._headline(loaded)
+        self._headline(loaded)  # a wrong metric should fail now
         return items
 
     def score(self, items: list[Item], samples: list[Sample]) -> Scores:
         _seed_as_lm_eval_does()
-        loaded, limit, _ = items[0].source
-        for task in loaded["tasks"].values():
-            task.set_config("num_fewshot", 0)  # lm-eval builds the prompts again, and nothing reads them
-        with redirect_stderr(io.StringIO()):  # its progress bars
-            output = evaluate(_Replay(items, samples), loaded, limit=limit, bootstrap_iters=0)
-        metric, filter_name, percent = self._headline(loaded)
-        key, results = f"{metric},{filter_name}", output["results"]
-        whole = results.get(self.name, {}).get(key)
-        if whole is None:  # a set of tasks with no rule of its own
-            whole = fmean(results[name][key] for name in loaded["tasks"] if key in results[name])
-        values = {
-            (name, row["doc_id"]): row.get(metric)
-            for name, rows in output["samples"].items()
-            for row in rows
-            if row["filter"] == filter_name
-        }
-        firsts = (item.source.instances[0] for item in items)
-        of_items = [
-            _item_score(values.get((first.task_name, first.doc_id))) if percent else {"score": None} for first in firsts
-        ]
-        metrics = {
-            name: {k: float(v) for k, v in row.items() if "," in k and v != "N/A"} for name, row in results.items()
-        }
-        return Scores(float(whole) * (100 if percent else 1), of_items, metrics, percent)
+        return replay(items, samples, self._headline(items[0].source.loaded))
 
     def is_mean(self, aggregation: object) -> bool:
         return aggregation is mean
@@ -102,9 +70,8 @@ class HarnessTask(Task):
             raise BitMTPError(f"lm-eval has no task named {self.name!r}")
         overrides = self.overrides(data_dir)
         if data_dir is not None and self.files:
-            splits = {
-                split: Dataset.from_list(read_records(local_file(data_dir, name))) for split, name in self.files.items()
-            }
+            paths = {split: local_file(data_dir, name) for split, name in self.files.items()}
+            splits = {split: Dataset.from_list(read_records(path)) for split, path in paths.items()}
             overrides["custom_dataset"] = lambda **_: DatasetDict(splits)
         if self.yaml is None and not overrides:
             return manager.load(self.name)
@@ -139,50 +106,17 @@ class HarnessTask(Task):
                 continue
             for instance in instances:
                 stop, cap, sampling = read_generation_settings(instance.args[1])
-                prompt, source = (
-                    json.loads(instance.args[0]) if self.chat else instance.args[0],
-                    Source(loaded, limit, [instance]),
-                )
-                yield from [
-                    item._replace(prompt=prompt, stop=stop, source=source, max_new_tokens=cap, sampling=sampling)
-                ] * instance.repeats
+                prompt = json.loads(instance.args[0]) if self.chat else instance.args[0]
+                item = item._replace(prompt=prompt, stop=stop, max_new_tokens=cap, sampling=sampling)
+                yield from [item._replace(source=Source(loaded, limit, [instance]))] * instance.repeats
 
-    def _headline(self, loaded: dict[str, Any]) -> tuple[str, str, bool]:
-        """The metric and filter that make the score, and whether it is a share."""
+    def _headline(self, loaded: dict[str, Any]) -> Headline:
         task = next(iter(loaded["tasks"].values()))
         metrics, filters = task.aggregation(), [f.name for f in getattr(task, "_filters", [])] or ["none"]
         metric, filter_name = self.metric or next(iter(metrics)), self.filter or filters[0]
         if metric not in metrics or filter_name not in filters:
             raise BitMTPError(f"{self.name} has the metrics {', '.join(metrics)} and the filters {', '.join(filters)}")
-        return metric, filter_name, self.is_mean(metrics[metric])
-
-
-class _Replay(LM):
-    """Answers lm-eval's requests from saved samples, so that scoring needs no model."""
-
-    def __init__(self, items: list[Item], samples: list[Sample]) -> None:
-        super().__init__()
-        self._answers: dict[tuple[Any, ...], list[Any]] = {}
-        for item, sample in zip(items, samples, strict=True):
-            answers = sample["likelihoods"] if item.likelihoods else [sample["text"]]
-            for instance, answer in zip(item.source.instances, answers, strict=True):
-                self._answers.setdefault(self._key(instance), []).append(answer)
-
-    @staticmethod
-    def _key(instance: Instance) -> tuple[Any, ...]:
-        return instance.task_name, instance.doc_id, instance.request_type
-
-    def _replay(self, requests: list[Instance]) -> list[Any]:
-        return [self._answers[self._key(request)].pop(0) for request in requests]
-
-    generate_until = loglikelihood = loglikelihood_rolling = _replay
-
-
-def _item_score(value: Any) -> dict[str, Any]:
-    """IFEval marks each instruction of an item, and weighs instructions alike."""
-    if isinstance(value, list):
-        return {"score": fmean(value), "weight": len(value)}
-    return {"score": None if value is None else float(value)}
+        return Headline(self.name, metric, filter_name, self.is_mean(metrics[metric]))
 
 
 def _seed_as_lm_eval_does() -> None:

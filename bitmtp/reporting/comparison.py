@@ -8,7 +8,8 @@ from bitmtp.reporting.sweep import Evaluation, Row, read_sweep
 
 MEAN = "mean"
 # A speed-up is formed only between rows that agree on these, and within a column, which has one protocol.
-SAME_FOR_SPEED = ("hardware", "dtype", "batch_size", "quantization", "shape")
+SAME_FOR_SPEED = ("hardware", "dtype", "batch_size", "shape")
+SAME_ARITHMETIC = ("group_size", "embedding", "int8_activations")  # the rule that chose the codes does not matter
 SAME_FOR_OUTPUTS = ("model", "weights_hash", "quantization", "hardware", "dtype")
 
 
@@ -40,15 +41,17 @@ def compare(folder: Path) -> Comparison:
     lines, refusals = [], []
     for row in rows:
         baseline = _nearest(row, [other for other in plain if not _differences(row, other)])
-        twin = _nearest(
-            row, [other for other in plain if all(other.record[k] == row.record[k] for k in SAME_FOR_OUTPUTS)]
-        )
-        cells, divisors = {}, []
+        twins = [other for other in plain if all(other.record[key] == row.record[key] for key in SAME_FOR_OUTPUTS)]
+        twin, cells, divisors = _nearest(row, twins), {}, []
         for task, evaluation in row.evaluations.items():
-            speed, theirs = speeds[row, task], baseline.evaluations.get(task) if baseline else None
-            divisor = (
-                speeds[baseline, task] if baseline and theirs and theirs.complete and evaluation.complete else None
-            )
+            speed, divisor = speeds[row, task], None
+            if (
+                baseline
+                and task in baseline.evaluations
+                and baseline.evaluations[task].complete
+                and evaluation.complete
+            ):
+                divisor = speeds[baseline, task]
             if speed and not divisor and evaluation.complete:
                 refusals.append(f"{row.name} has no speed-up on {task}: {_why_not(row, baseline, plain)}.")
             identical = _identical(evaluation, twin.evaluations.get(task) if twin else None)
@@ -97,7 +100,8 @@ def _mean_cell(row: Row, cells: dict[str, Cell], divisors: list[Estimate | None]
 def _differences(row: Row, other: Row) -> list[str]:
     # Results of format 1 record no shape, so only their own model is known to match.
     keys = SAME_FOR_SPEED if row.record["shape"] else (*SAME_FOR_SPEED, "model")
-    return [key for key in keys if row.record[key] != other.record[key]]
+    ours, theirs = (one.record | (one.record["quantization"] or {}) for one in (row, other))
+    return [key for key in (*keys, *SAME_ARITHMETIC) if ours.get(key) != theirs.get(key)]
 
 
 def _nearest(row: Row, candidates: list[Row]) -> Row | None:

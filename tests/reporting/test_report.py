@@ -76,6 +76,7 @@ def test_the_table_shows_each_stage_and_divides_by_the_sft_model(report):
     [
         ({"hardware": "A100"}, "differs in hardware"),
         ({"batch_size": 8}, "differs in batch_size"),
+        ({"quantization": {"int8_activations": True}}, "differs in int8_activations"),
         ({"shape": "larger"}, "differs in shape"),
         ({"protocol": {"shots": 4}}, "same protocol"),
         ({"data_hash": "other"}, "same protocol"),
