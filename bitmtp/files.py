@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import IO, Any
 
 from bitmtp.errors import BitMTPError, one_line
 
@@ -53,12 +53,17 @@ def staged(target: Path) -> Iterator[Path]:
         draft.replace(target)
 
 
+def open_text(path: Path) -> IO[str]:
+    """A user's file, which may be gzipped and may start with a byte-order mark."""
+    return (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig")
+
+
 def read_jsonl(path: Path) -> list[dict[str, Any]]:
-    """The objects of a JSON Lines file, which may be gzipped."""
+    """The objects of a JSON Lines file."""
     records: list[dict[str, Any]] = []
     number = 0
     try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+        with open_text(path) as file:
             for number, line in enumerate(file, 1):  # noqa: B007
                 if line.strip():
                     records.append(record := json.loads(line))

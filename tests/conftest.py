@@ -47,7 +47,7 @@ def sandbox():
     from tests.helpers import task
 
     try:
-        task("mbpp_plus").check_scorer(None)
+        task("mbpp_plus").check_scorer()
     except NoSandbox as error:
         pytest.skip(str(error))
 

@@ -24,23 +24,19 @@ def run_command(config_name: str, schema: type[Settings], run: Callable[[Setting
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves errors to us
 
     def job(config: DictConfig) -> None:
-        _job(schema, run, config)
+        """A launcher may run this in another process, on another machine."""
+        quieten_libraries()
+        sweep = current_sweep()
+        with sweep_job(sweep) if sweep else plain_errors():  # raised, an error would get a second line from Hydra
+            if sweep and "out" in config:
+                config = cast(DictConfig, OmegaConf.merge(config, {"out": HydraConfig.get().runtime.output_dir}))
+            run(schema.model_validate(OmegaConf.to_container(config, resolve=True, throw_on_missing=True)))
 
     with plain_errors():
         try:
             hydra.main(config_path="pkg://bitmtp.configs", config_name=config_name, version_base="1.3")(job)()
         except JobFailed as first:
             raise BitMTPError(first.with_the_others()) from None
-
-
-def _job(schema: type[Settings], run: Callable[[Settings], None], config: DictConfig) -> None:
-    """A launcher may run this in another process, on another machine."""
-    quieten_libraries()
-    sweep = current_sweep()
-    with sweep_job(sweep) if sweep else plain_errors():  # raised, an error would get a second line from Hydra
-        if sweep and "out" in config:
-            config = cast(DictConfig, OmegaConf.merge(config, {"out": HydraConfig.get().runtime.output_dir}))
-        run(schema.model_validate(OmegaConf.to_container(config, resolve=True, throw_on_missing=True)))
 
 
 def quieten_libraries() -> None:

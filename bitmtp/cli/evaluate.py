@@ -28,7 +28,7 @@ def run(settings: EvalSettings) -> None:
         raise BitMTPError(f"{task.name} has no items")
     try:
         if settings.score:
-            task.check_scorer(settings.data_dir)
+            task.check_scorer()
     except NoSandbox as error:  # generating is still worth while
         print(f"Scoring will have to wait: {error}", flush=True)
         obstacle = error

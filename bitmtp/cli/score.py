@@ -18,7 +18,7 @@ def score_folder(folder: Path, data_dir: Path | None) -> str:
     conditions = read_record(folder / CONDITIONS)
     task = build_task(conditions["protocol"] | {"kind": conditions["task_kind"]})
     items = task.items(conditions["limit"], data_dir)
-    task.check_scorer(data_dir)
+    task.check_scorer()
     with locked(folder):
         return summary(score(task, items, folder), folder)
 

@@ -1,6 +1,5 @@
 """Reading conversations into a `datasets.Dataset`."""
 
-import gzip
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ from datasets import Dataset, load_dataset
 from bitmtp.data.settings import EMBEDDED, DataSettings
 from bitmtp.data.stories import stories
 from bitmtp.errors import BitMTPError, one_line
+from bitmtp.files import open_text
 from bitmtp.models.chat import Message
 from bitmtp.models.source import looks_like_hub_id
 
@@ -79,7 +79,7 @@ def conversation(record: Record) -> list[Message]:
 
 def _json_records(file: Path, version: object) -> Iterator[dict[str, str]]:
     """Records stay JSON text, since Arrow would rewrite strings that look like dates. `version` keys the cache."""
-    with (gzip.open if file.suffix == ".gz" else open)(file, "rt", encoding="utf-8-sig") as lines:
+    with open_text(file) as lines:
         is_array = lines.read(4096).lstrip().startswith("[")
         lines.seek(0)
         texts = map(json.dumps, json.load(lines)) if is_array else lines

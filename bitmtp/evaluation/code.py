@@ -46,7 +46,7 @@ class CodeTask(Task):
         problems = read_records(path, KEYS)[:limit]
         return [Item(self._prompt(p), p["canonical_solution"], self.stop, document=p) for p in problems]
 
-    def check_scorer(self, data_dir: Path | None) -> None:
+    def check_scorer(self) -> None:
         try:
             if (verdict := self._check(PROBE, str(PROBE["canonical_solution"]))) != "pass":
                 raise BitMTPError(f"a correct solution got the verdict {verdict}")

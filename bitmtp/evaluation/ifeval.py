@@ -18,7 +18,7 @@ class IFEvalTask(HarnessTask):
         DetectorFactory.seed = 0
         return {"doc_to_target": lambda doc: ""}  # it has no references
 
-    def check_scorer(self, data_dir: Path | None) -> None:
+    def check_scorer(self) -> None:
         try:
             nltk.sent_tokenize("One. Two.")
         except LookupError:

@@ -51,7 +51,7 @@ class Task(Schema, ABC):
     @abstractmethod
     def items(self, limit: int | None, data_dir: Path | None) -> list[Item]: ...
 
-    def check_scorer(self, data_dir: Path | None) -> None:
+    def check_scorer(self) -> None:
         """Raise now whatever would stop `score` later."""
 
     def score(self, items: list[Item], samples: list[Sample]) -> Scores:

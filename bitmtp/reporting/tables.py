@@ -44,6 +44,7 @@ def details_table(comparison: Comparison) -> Table:
 
 def numbers_table(comparison: Comparison) -> Table:
     """The main table with one number to a cell, for programs."""
+    with_paper = any(map(_published, comparison.lines))
 
     def figures(line: Line) -> Iterator[tuple[str, Any]]:
         theirs = _published(line)
@@ -55,7 +56,7 @@ def numbers_table(comparison: Comparison) -> Table:
                     yield f"{column} {name}{suffix}", None if value is None else round(value, 3)
             yield f"{column} same as ar", cell.identical and round(cell.identical[0] / cell.identical[1], 4)
             yield f"{column} partial", cell.partial
-            if any(map(_published, comparison.lines)):
+            if with_paper:
                 yield from zip(
                     (f"{column} paper score", f"{column} paper tok/s"), theirs.get(column, (None, None)), strict=True
                 )
