@@ -17,7 +17,8 @@ from bitmtp.engine.transformer import Cache, Transformer
 from bitmtp.kernels.operands import Rows
 from bitmtp.models.model import Drafting
 
-PREFILL_ROWS = 256
+PREFILL_ROWS = (128, 256, 512)  # a graph for each: a replay with rows to spare is quicker than launching fewer
+SPARE_SLOTS = 256  # for those rows, or for the widest pass
 MOST_GRAPHS = 16  # each keeps its own activations
 TINY = 1e-6  # a temperature or top-p that float32 does not take for zero
 MakePass = Callable[[Batch], Callable[[], Tensor]]
@@ -25,17 +26,18 @@ Wait = Callable[[], dict[int, Outcome]]  # for a pass to end; gives each place's
 Launch = Callable[[list[int]], Wait]  # starts a pass over the busy places
 
 
-def prefill_chunk(transformer: Transformer, cache: Cache, prompt: Tensor, slots: Tensor, place: Tensor) -> Any:
-    output = transformer.forward(Rows(prompt[slots], slots, slots, slots, place), cache, prefill=True)
-    slots += PREFILL_ROWS
-    return output
+def prefill_chunk(
+    transformer: Transformer, cache: Cache, prompt: Tensor, slots: Tensor, place: Tensor, count: int
+) -> tuple[Tensor, Tensor | None]:
+    slots = slots[:, :count]
+    return transformer.forward(Rows(prompt[slots], slots, slots, slots, place), cache, prefill=True)
 
 
 class Decoder:
     def __init__(
         self, transformer: Transformer, drafting: Drafting | None, places: int, capacity: int, runtime: Runtime
     ) -> None:
-        """`capacity` counts slots: a sequence's tokens, and the widest pass after them."""
+        """`capacity` counts slots: a sequence's tokens, and SPARE_SLOTS after them."""
         self.transformer, self.drafting, self.runtime = transformer, drafting, runtime
         self.places, self.capacity, self.device = places, capacity, transformer.device
         self.batch = Batch.idle(
@@ -43,11 +45,10 @@ class Decoder:
         )
         self.cache = transformer.new_cache(places, capacity)
         self._launches: dict[object, Launch] = {}
-        zeros = self.batch.sequences.new_zeros
-        self._prompt, self._slots, self._place = zeros(capacity), zeros(1, PREFILL_ROWS), zeros(1)
-        self._prefill_chunk = partial(prefill_chunk, transformer, self.cache, self._prompt)
-        # A replay with rows to spare is quicker than launching fewer.
-        self._prefill_graph = Graph(partial(self._prefill_chunk, self._slots, self._place)) if runtime.graphs else None
+        self._prompt, self._place = self.batch.sequences.new_zeros(capacity), self.batch.sequences.new_zeros(1)
+        self._slots = torch.arange(PREFILL_ROWS[-1], device=self.device)[None]
+        self._prefill_chunk = partial(prefill_chunk, transformer, self.cache, self._prompt, self._slots, self._place)
+        self._prefill_graphs = {n: Graph(partial(self._prefill_chunk, n)) for n in PREFILL_ROWS if runtime.graphs}
 
     def prepare(self, mode: Mode, sampling: Sampling, size: int) -> Launch:
         """Passes over the first `size` places. Making them clobbers those, so this comes before `prefill`."""
@@ -93,12 +94,11 @@ class Decoder:
         """Cache the tokens, yielding each chunk's first position and output."""
         self._prompt[: len(token_ids)] = torch.tensor(token_ids, dtype=torch.int64)
         self._place.fill_(place)
-        torch.arange(PREFILL_ROWS, out=self._slots[0])
-        for first in range(0, len(token_ids), PREFILL_ROWS):
-            if self._prefill_graph:
-                yield first, self._prefill_graph()
-            else:
-                yield first, self._prefill_chunk(self._slots[:, : len(token_ids) - first], self._place)
+        for first in range(0, len(token_ids), PREFILL_ROWS[-1]):
+            torch.arange(first, first + PREFILL_ROWS[-1], out=self._slots[0])
+            count = min(len(token_ids) - first, PREFILL_ROWS[-1])
+            graph = next((graph for rows, graph in self._prefill_graphs.items() if rows >= count), None)
+            yield first, graph() if graph else self._prefill_chunk(count)
 
 
 def _fill(record: Any, place: int, *values: float) -> None:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from bitmtp.devices import pick_device
-from bitmtp.engine.decoder import PREFILL_ROWS, Decoder
+from bitmtp.engine.decoder import SPARE_SLOTS, Decoder
 from bitmtp.engine.modes import MODES, Mode, default_rows
 from bitmtp.engine.output import Generation, Transcript
 from bitmtp.engine.prompts import Prompt, checked_ids, encode_prompt
@@ -59,7 +59,7 @@ class Engine:
         load_chat: Callable[[], Chat] | None = None,
         device: str | torch.device | None = None,
         dtype: DType | torch.dtype | None = None,
-        kernels: Literal["reference", "triton"] | None = None,
+        kernels: Literal["reference", "numba", "triton"] | None = None,
         runtime: Runtime | None = None,
     ) -> None:
         """Without a tokenizer, the engine takes and gives token ids only, and runs to `max_new_tokens`."""
@@ -68,7 +68,7 @@ class Engine:
         self.dtype = str(dtype or ("bfloat16" if on_gpu else "float32")).removeprefix("torch.")
         if self.dtype not in ("bfloat16", "float32"):  # squared ReLU overflows float16
             raise BitMTPError(f"dtype must be bfloat16 or float32, not {self.dtype}")
-        kernels = kernels or ("triton" if on_gpu else "reference")
+        kernels = kernels or ("triton" if on_gpu else "numba")
         self.runtime = runtime or Runtime()
         if not on_gpu or kernels != "triton":
             self.runtime = self.runtime.model_copy(update={"graphs": False})
@@ -203,7 +203,7 @@ class Engine:
 
     def decoder(self, length: int, places: int = 1) -> Decoder:
         """The decoder, rebuilt if this many sequences of this length would not fit its cache."""
-        slots = length + PREFILL_ROWS  # no pass is wider than a chunk of prefill
+        slots = length + SPARE_SLOTS
         if self._decoder is None or self._decoder.capacity < slots or self._decoder.places < places:
             self._decoder = None  # free the old cache first
             capacity = -(-slots // CACHE_STEP) * CACHE_STEP

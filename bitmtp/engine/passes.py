@@ -14,7 +14,7 @@ from bitmtp.engine.runtime import Runtime
 from bitmtp.engine.state import Choices, Outcome, Plan, State
 from bitmtp.engine.transformer import Cache, Transformer
 from bitmtp.kernels import reference
-from bitmtp.kernels.operands import Rows, Sampler
+from bitmtp.kernels.operands import Rows, Sampler, lanes
 from bitmtp.models.model import Drafting
 
 COUNTS = len(Outcome._fields) - 1  # the fields before its tokens
@@ -42,10 +42,6 @@ class Batch(NamedTuple):
         return Batch._make(
             [*(record._make(field[index] for field in record) for record in records), self.sequences[index]]
         )
-
-
-def lanes(count: int) -> int:
-    return 2 ** (count - 1).bit_length()
 
 
 def make_rules(mode: Mode, drafting: Drafting | None) -> step.Rules:
@@ -81,7 +77,7 @@ def make_pass(
 
     def predict() -> Choices:
         generic = not runtime.width_kernels
-        scores = transformer.logits(*transformer.forward(rows, cache, generic), generic)
+        scores = transformer.logits(*transformer.forward(rows, cache, generic), generic, only_top=not noisy)
         if noisy:
             scores = kernels.perturb(scores, rows.positions, sampler)
         tokens, confidence = (

@@ -1,4 +1,4 @@
-"""The forward pass of the Llama, Qwen3 and BitNet families, over either set of kernels."""
+"""The forward pass of the Llama, Qwen3 and BitNet families, over any set of kernels."""
 
 from dataclasses import dataclass
 from types import ModuleType
@@ -13,6 +13,10 @@ from bitmtp.models.architecture import FINAL_NORM, layer_tensor
 from bitmtp.models.model import Model
 from bitmtp.quant.packing import PackedMatrix, Weight
 from bitmtp.quant.scheme import EMBEDDING, HEAD
+from bitmtp.quant.screen import Screen
+
+SCREEN_FROM = 1 << 27  # weights in a dense head: a smaller one costs less than the screen's extra kernels
+Matrix = Any  # a `Weight`, as the kernels prepare it
 
 
 class Cache(NamedTuple):
@@ -25,14 +29,14 @@ class Layer:
     """Each matrix, after the `Finish` that prepares its input."""
 
     before_qkv: Finish
-    qkv: Weight
+    qkv: Matrix
     qk_gains: Tensor | None
     before_output: Finish
-    output: Weight
+    output: Matrix
     before_gate_up: Finish
-    gate_up: Weight
+    gate_up: Matrix
     before_down: Finish
-    down: Weight
+    down: Matrix
 
 
 class Transformer:
@@ -42,15 +46,16 @@ class Transformer:
         int8 = model.quantization is not None and model.quantization.int8_activations
         weights: dict[str, Any] = {name: self._cast(weight) for name, weight in model.weights(device)}
 
-        def before(matrix: Weight, norm: str) -> Finish:
+        def with_finish(norm: str, matrix: Weight) -> tuple[Finish, Matrix]:
             quantised = int8 and isinstance(matrix, PackedMatrix)
-            return Finish(weights.get(norm), config.rms_norm_eps, torch.int8 if quantised else dtype)
+            finish = Finish(weights.get(norm), config.rms_norm_eps, torch.int8 if quantised else dtype)
+            return finish, kernels.prepare(matrix, finish)
 
         def load_layer(index: int) -> Layer:
-            def linear(norm: str, *modules: str) -> tuple[Finish, Weight]:
+            def linear(norm: str, *modules: str) -> tuple[Finish, Matrix]:
                 parts = [weights.pop(layer_tensor(index, module)) for module in modules]
                 matrix = PackedMatrix.stack(parts) if isinstance(parts[0], PackedMatrix) else torch.cat(parts)
-                return before(matrix, layer_tensor(index, norm)), matrix
+                return with_finish(layer_tensor(index, norm), matrix)
 
             qk_norms = [layer_tensor(index, f"self_attn.{norm}") for norm in ("q_norm", "k_norm")]
             return Layer(
@@ -63,8 +68,9 @@ class Transformer:
 
         self.embedding: Weight = weights[EMBEDDING]
         self.layers = [load_layer(index) for index in range(config.num_hidden_layers)]
-        self.head: Weight = weights.get(HEAD, self.embedding)
-        self.before_head = before(self.head, FINAL_NORM)
+        self.before_head, self.head = with_finish(FINAL_NORM, weights.pop(HEAD, self.embedding))
+        large = isinstance(self.head, Tensor) and self.head.numel() >= SCREEN_FROM
+        self.screen = Screen.of(self.head) if large else None
 
     def new_cache(self, sequences: int, slots: int) -> Cache:
         shape = (len(self.layers), sequences, 2 * self.config.num_key_value_heads, slots, self.architecture.head_size)
@@ -86,15 +92,19 @@ class Transformer:
             queries = ops.rotate(ops.linear(x, layer.qkv, prefill), layer.qk_gains, eps, cache.angles, rows, stored)
             x = ops.attend(queries, rows, stored, layer.before_output, prefill)
             x = ops.add_residual(hidden, ops.linear(x, layer.output, prefill), layer.before_gate_up)
-            x = ops.gate(ops.linear(x, layer.gate_up, prefill), activation, layer.before_down)
+            x = ops.gate(x, layer.gate_up, activation, layer.before_down, prefill)
             update = ops.linear(x, layer.down, prefill)
         return hidden, update
 
-    def logits(self, hidden: Tensor, update: Tensor | None, prefill: bool = False) -> Tensor:
-        """fp32 [rows, vocabulary]"""
-        x = self.kernels.add_residual(hidden, update, self.before_head)
-        first, *others = self.kernels.linear(x, self.head, prefill)  # only a small vocabulary has others
-        return sum(others, first)
+    def logits(self, hidden: Tensor, update: Tensor | None, prefill: bool = False, only_top: bool = False) -> Tensor:
+        """fp32 [rows, vocabulary]. With `only_top`, those that cannot be a row's largest may be rough."""
+        ops, screen = self.kernels, self.screen if only_top else None
+        x = ops.add_residual(hidden, update, self.before_head)
+        first, *others = ops.linear(x, screen or self.head, prefill)  # only a small vocabulary has others
+        logits = sum(others, first)
+        if screen:
+            ops.refine(logits, ops.top_tokens(logits, 1)[0][0], x, self.head, screen.errors)
+        return logits
 
     def _cast(self, weight: Weight) -> Weight:
         if isinstance(weight, PackedMatrix):

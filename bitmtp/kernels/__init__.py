@@ -1,1 +1,1 @@
-"""Each operation twice: `reference` in PyTorch, `triton` for GPUs."""
+"""The operations of a pass: `reference` defines them in PyTorch, `triton` is for GPUs and `numba` for CPUs."""

@@ -28,6 +28,7 @@ class Rows(NamedTuple):
 
     A row writes its key and value to its slot of the cache. It sees the slots up to its parent, and the
     `position - parent` slots that end at its own. For an ordinary row all three numbers are equal.
+    A sequence's rows take consecutive slots.
     """
 
     tokens: Tensor
@@ -44,3 +45,8 @@ class Sampler(NamedTuple):
     temperature: Tensor
     top_k: Tensor | None
     top_p: Tensor | None
+
+
+def lanes(count: int) -> int:
+    """The power of two that holds this many values."""
+    return 2 ** (count - 1).bit_length()

@@ -1,4 +1,4 @@
-"""Every operation in PyTorch: the CPU back end, and the definition that the Triton kernels must meet.
+"""Every operation in PyTorch: the definition that the Triton and Numba kernels must meet.
 
 A row's result must not depend on the rows beside it, or speculative decoding would differ from plain
 decoding. PyTorch orders its sums by shape, so we sum in float64, where the order vanishes on rounding to
@@ -17,11 +17,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bitmtp.kernels.noise import random_bits
-from bitmtp.kernels.operands import EXCLUDED, Activations, Finish, Rows, Sampler
+from bitmtp.kernels.operands import EXCLUDED, Activations, Finish, Rows, Sampler, lanes
 from bitmtp.quant.activations import to_int8
-from bitmtp.quant.packing import PackedMatrix, Weight, codes_times_64, slabs
+from bitmtp.quant.packing import PackedMatrix, Weight, slabs
+from bitmtp.quant.screen import Screen
 
 CACHED_WEIGHTS = 1 << 20  # unpacked at a time, so that they stay in the processor's cache
+
+
+def prepare(weight: Weight, finish: Finish) -> Weight:
+    """A matrix in the form that `linear` reads fastest, given how its inputs are finished."""
+    return weight
 
 
 def embed(table: Weight, tokens: Tensor) -> Tensor:
@@ -29,17 +35,25 @@ def embed(table: Weight, tokens: Tensor) -> Tensor:
     return rows.unpack().dense() if isinstance(rows, PackedMatrix) else rows.float()
 
 
-def linear(x: Activations, weight: Weight, prefill: bool) -> Tensor:
+def linear(x: Activations, weight: Weight | Screen, prefill: bool) -> Tensor:
+    values = x.values.float() if prefill else x.values.double()
     if isinstance(weight, PackedMatrix):
-        if x.scales is not None and x.values.is_cpu and not prefill:
-            out = _integer_product(x.values, weight)
-        else:
-            out = _float_product(x.values.float() if prefill else x.values.double(), weight)
+        out = _product(values, weight.shape, lambda rows: weight[rows].unpack().dense(values.dtype))
+    elif isinstance(weight, Screen):
+        out = _product(values, weight.shape, lambda rows: weight.codes[rows].to(values.dtype)) * weight.scales
     elif prefill:
         out = F.linear(x.values, weight)
     else:  # row by row: float64 would slow plain decoding, the baseline of every speed-up
         out = torch.cat([F.linear(row, weight) for row in x.values.split(1)])
     return (out if x.scales is None else out * x.scales).float()[None]
+
+
+def refine(rough: Tensor, leaders: Tensor, x: Activations, head: Tensor, errors: Tensor) -> None:
+    """Among logits from a `Screen`, make exact all that might reach the exact logit of their row's leader."""
+    for logits, leader, values in zip(rough, leaders, x.values.double(), strict=True):
+        logits[leader] = head[leader].double() @ values
+        rivals = logits + values.norm() * errors > logits[leader]
+        logits[rivals] = (head[rivals].double() @ values).float()
 
 
 def add_residual(hidden: Tensor, update: Tensor | None, finish: Finish) -> Activations:
@@ -49,8 +63,13 @@ def add_residual(hidden: Tensor, update: Tensor | None, finish: Finish) -> Activ
     return _finish(hidden.double(), finish)
 
 
-def gate(gate_up: Tensor, activation: str, finish: Finish) -> Activations:
-    gates, ups = gate_up.double().sum(0).chunk(2, -1)
+def gate(x: Activations, weight: Weight, activation: str, finish: Finish, prefill: bool) -> Activations:
+    """`weight` holds the gates' rows, then the ups'."""
+    return activate(linear(x, weight, prefill), activation, finish)
+
+
+def activate(gate_up: Tensor, activation: str, finish: Finish) -> Activations:
+    gates, ups = gate_up[0].double().chunk(2, -1)
     return _finish((F.silu(gates) if activation == "silu" else gates.relu().square()) * ups, finish)
 
 
@@ -130,7 +149,7 @@ def for_each_sequence(
     """
 
     def padded(field: Tensor) -> np.ndarray:
-        missing = 2 ** (field.shape[1] - 1).bit_length() - field.shape[1] if field.dim() == 2 else 0
+        missing = lanes(field.shape[1]) - field.shape[1] if field.dim() == 2 else 0
         return (F.pad(field, (0, missing)) if missing else field).numpy(force=True)
 
     by_sequence = [map(type(record), *map(padded, record)) for record in inputs]
@@ -140,18 +159,8 @@ def for_each_sequence(
         field.copy_(torch.from_numpy(stacked[:, : field.shape[1]] if field.dim() == 2 else stacked))
 
 
-def _integer_product(codes: Tensor, weight: PackedMatrix) -> Tensor:
-    """The value of `_float_product` in float64, several times sooner for a few rows."""
-    total = codes.new_zeros(len(codes), weight.shape[0], dtype=torch.float64)
-    scales = weight.scales.expand(len(weight.codes), -1)
-    for inputs, packed, scale in zip(codes.split(weight.group_size, 1), weight.codes, scales, strict=True):
-        total.addcmul_(torch._int_mm(inputs.contiguous(), codes_times_64(packed).T), scale, value=1 / 64)
-    return total
-
-
-def _float_product(values: Tensor, weight: PackedMatrix) -> Tensor:
-    parts = (weight[rows].unpack().dense(values.dtype) for rows in slabs(weight.shape, CACHED_WEIGHTS))
-    return torch.cat([F.linear(values, part) for part in parts], -1)
+def _product(values: Tensor, shape: Sequence[int], unpack: Callable[[slice], Tensor]) -> Tensor:
+    return torch.cat([F.linear(values, unpack(rows)) for rows in slabs(shape, CACHED_WEIGHTS)], -1)
 
 
 def _rms_norm(values: Tensor, gain: Tensor, eps: float) -> Tensor:

@@ -35,7 +35,8 @@ class PackedMatrix:
         return cls(torch.cat([m.codes for m in matrices], 1), torch.cat([m.scales for m in matrices], 1))
 
     def unpack(self) -> Ternary:
-        return Ternary((codes_times_64(self.codes.transpose(0, 1)) >> 6).flatten(1), self.scales.T)
+        packed = self.codes.transpose(0, 1)
+        return Ternary(torch.cat([packed << shift >> 6 for shift in (6, 4, 2, 0)], -1).flatten(1), self.scales.T)
 
     def __getitem__(self, rows: slice | Tensor) -> "PackedMatrix":
         return PackedMatrix(self.codes[:, rows], self.scales[:, rows])
@@ -50,11 +51,6 @@ class PackedMatrix:
 
 
 Weight = PackedMatrix | Tensor
-
-
-def codes_times_64(packed: Tensor) -> Tensor:
-    """The bytes of a group, along the last axis, become its codes in order."""
-    return torch.cat([(packed * shifter) & -64 for shifter in (64, 16, 4, 1)], -1)
 
 
 def slabs(shape: Sequence[int], weights: int = SLAB_WEIGHTS) -> Iterator[slice]:

@@ -38,7 +38,6 @@ def matrix_shape(model, name):
     return {
         "qkv": (queries + 2 * model.num_key_value_heads * model.head_dim, hidden),
         "output": (hidden, queries),
-        "gate_up": (2 * inner, hidden),
         "down": (hidden, inner),
         "head": (model.vocab_size, hidden),
     }[name]
@@ -59,7 +58,7 @@ def assert_same_activations(actual, expected, tolerance=1e-5):
         assert difference.float().mean() < 100 * tolerance
 
 
-@pytest.mark.parametrize("name", ["qkv", "output", "gate_up", "down", "head"])
+@pytest.mark.parametrize("name", ["qkv", "output", "down", "head"])
 def test_ternary_linear_is_right_and_the_same_at_every_width(model, name):
     outputs, inputs = matrix_shape(model, name)
     weight = pack_matrix(randn(outputs, inputs), model.scheme, DEVICE)
@@ -102,10 +101,17 @@ def test_add_residual(model, parts, dtype):
 
 @pytest.mark.parametrize(("activation", "normed"), [("silu", False), ("relu2", True)])
 def test_gate(model, activation, normed):
-    gate_up = randn(2, 5, 2 * model.intermediate_size)
-    gate_up[:, 0] = 0  # a silent row has no largest value to divide by
-    finish = Finish(randn(model.intermediate_size) if normed else None, 1e-5, torch.int8)
-    assert_same_activations(triton.gate(gate_up, activation, finish), reference.gate(gate_up, activation, finish))
+    inner, hidden = model.intermediate_size if ON_GPU else 192, model.hidden_size
+    weight = pack_matrix(randn(2 * inner, hidden) / hidden**0.5, model.scheme, DEVICE)
+    x = Activations(*to_int8(randn(max(WIDTHS), hidden)))
+    x.values[1] = 0  # a silent row has no largest value to divide by
+    finish = Finish(randn(inner) if normed else None, 1e-5, torch.int8)
+    for prefill in (True, False):
+        widest = triton.gate(x, weight, activation, finish, prefill)
+        assert_same_activations(widest, reference.gate(x, weight, activation, finish, False))
+    for width in WIDTHS[:-1]:
+        narrow = triton.gate(first_rows(x, width), weight, activation, finish, False)
+        assert all(map(torch.equal, narrow, first_rows(widest, width)))
 
 
 def chain_and_blocks(cached):

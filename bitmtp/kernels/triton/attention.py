@@ -1,4 +1,4 @@
-"""Rotary embedding and attention over the cache.
+"""Attention over the cache.
 
 Keys are cut into chunks at fixed slots and dealt in turn to a fixed number of programs, whose results
 are then merged. So the cost follows the context in use, though a CUDA Graph fixes the grid.
@@ -12,88 +12,53 @@ import triton.language as tl
 from torch import Tensor
 
 from bitmtp.kernels.operands import EXCLUDED, Activations, Finish, Rows
-from bitmtp.kernels.triton.launch import launch, let_next_start, wait_for_inputs
-from bitmtp.kernels.triton.rowwise import empty_activations, finish_row, sum_parts, warps_for
+from bitmtp.kernels.triton.launch import launch, let_next_start, prefetch, wait_for_inputs
+from bitmtp.kernels.triton.rowwise import empty_activations, finish_row, row_options
 
-CHUNK = 64
 SPLITS = 16
+LONGEST_CHUNK, MOST_CHUNK_BYTES = 64, 16384  # a tile of queries is as long as a chunk of keys
 NO_SCORE = tl.constexpr(EXCLUDED)
-
-
-def rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: Rows, cache: Tensor) -> Tensor:
-    parts, count, features = qkv.shape
-    _, stored_heads, capacity, size = cache.shape
-    heads = features // size - stored_heads
-    queries = cache.new_empty(count, heads, size)
-    launch(
-        _rotate_kernel, (count, heads + stored_heads), qkv, gains, angles, rows.slots, rows.positions,
-        rows.sequences, queries, cache, count, rows.slots.shape[1], capacity, eps,
-        PARTS=parts, HEADS=heads, KV_HEADS=stored_heads // 2, SIZE=size, num_warps=1,
-    )  # fmt: skip
-    return queries
+AHEAD, TILE, LATE, STAGES = 2, 0, True, 1
 
 
 def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: bool) -> Activations:
     count, heads, size = queries.shape
     (batch, width), kv_heads, capacity = rows.slots.shape, cache.shape[1] // 2, cache.shape[2]
-    splits, tile = (1, 64) if prefill else (SPLITS, 16)
+    splits, chunk = 1 if prefill else SPLITS, min(LONGEST_CHUNK, MOST_CHUNK_BYTES // (size * cache.itemsize))
     means = queries.new_empty(count, splits, heads, size)
     log_weights = queries.new_empty(count, splits, heads, dtype=torch.float32)
     launch(
-        _attend_kernel, (batch * kv_heads, triton.cdiv(width * heads // kv_heads, tile), splits),
+        _attend_kernel, (batch * kv_heads, triton.cdiv(width * heads // kv_heads, TILE or chunk), splits),
         queries, cache, rows.slots, rows.positions, rows.parents, rows.sequences, means, log_weights, width, capacity,
         SCALE=math.log2(math.e) / math.sqrt(size), HEADS=heads, KV_HEADS=kv_heads, SIZE=size,
-        TILE=tile, CHUNK=CHUNK, SPLITS=splits, num_stages=2 if prefill else 1,
+        TILE=TILE or chunk, CHUNK=chunk, SPLITS=splits, AHEAD=AHEAD, LATE=LATE, num_stages=STAGES,
     )  # fmt: skip
     out = empty_activations(count, heads * size, finish, queries.device)
     launch(
         _merge_kernel, (count,), means, log_weights, rows.slots, finish.gain, *out, finish.eps,
-        HEADS=heads, HEAD_BLOCK=triton.next_power_of_2(heads), SIZE=size, CHUNK=CHUNK, SPLITS=splits,
-        num_warps=warps_for(heads * size),
+        HEADS=heads, HEAD_BLOCK=triton.next_power_of_2(heads), SIZE=size, CHUNK=chunk, SPLITS=splits,
+        **row_options(heads * size),
     )  # fmt: skip
     return out
 
 
-@triton.jit(do_not_specialize=["rows", "width", "capacity"])
-def _rotate_kernel(
-    qkv: tl.tensor, gains: tl.tensor, angles: tl.tensor, slots: tl.tensor, positions: tl.tensor,
-    sequences: tl.tensor, queries: tl.tensor, cache: tl.tensor, rows: tl.tensor, width: tl.tensor,
-    capacity: tl.tensor, eps: tl.tensor,
-    PARTS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, EARLY: tl.constexpr,
-) -> None:  # fmt: skip
-    let_next_start(EARLY)
-    HALF: tl.constexpr = SIZE // 2
-    FEATURES: tl.constexpr = (HEADS + 2 * KV_HEADS) * SIZE
-    row, head, d = tl.program_id(0), tl.program_id(1), tl.arange(0, HALF)
-    angles += tl.load(positions + row) * SIZE + d
-    cos, sin, slot = tl.load(angles), tl.load(angles + HALF), tl.load(slots + row)
-    sequence = tl.load(sequences + row // width)
-    if gains is not None:
-        gains += tl.where(head < HEADS, 0, SIZE) + d
-        low_gain, high_gain = tl.load(gains), tl.load(gains + HALF)
-    wait_for_inputs(EARLY)
-
-    qkv += row * FEATURES + head * SIZE + d
-    low = sum_parts(qkv, d < HALF, rows * FEATURES, PARTS)
-    high = sum_parts(qkv + HALF, d < HALF, rows * FEATURES, PARTS)
-    if head < HEADS + KV_HEADS:
-        if gains is not None:
-            norm = tl.rsqrt(tl.sum(low * low + high * high) / SIZE + eps)
-            low, high = low * norm * low_gain, high * norm * high_gain
-        low, high = low * cos - high * sin, high * cos + low * sin
-    if head < HEADS:
-        out = queries + (row * HEADS + head) * SIZE
-    else:
-        out = cache + ((sequence * 2 * KV_HEADS + head - HEADS) * capacity + slot) * SIZE
-    tl.store(out + d, low.to(cache.dtype.element_ty))
-    tl.store(out + HALF + d, high.to(cache.dtype.element_ty))
+@triton.jit
+def _bias(t: tl.tensor, slot: tl.tensor, before_block: tl.tensor, parent: tl.tensor) -> tl.tensor:
+    """[queries, keys]: 0 where a row sees the slot `t`, as `Rows` describes."""
+    return tl.where((t <= parent) | ((t <= slot) & (t > before_block)), 0.0, float("-inf"))
 
 
 @triton.jit
-def _prefetch(addresses: tl.tensor) -> None:
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [addresses], tl.int32, is_pure=False, pack=1
-    )
+def _add_chunk(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, bias: tl.tensor, best: tl.tensor, weight: tl.tensor, total: tl.tensor,
+    SCALE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """One step of a running softmax. The first has no `total`."""
+    scores = tl.dot(q, k.T, bias, input_precision="ieee")
+    new_best = tl.maximum(best, tl.max(scores, 1, keep_dims=True) * SCALE)
+    shares, decay = tl.exp2(scores * SCALE - new_best), tl.exp2(best - new_best)
+    total = tl.dot(shares.to(v.dtype), v, None if total is None else total * decay, input_precision="ieee")
+    return new_best, weight * decay + tl.sum(shares, 1, keep_dims=True), total
 
 
 @triton.jit(do_not_specialize=["width", "capacity"])
@@ -101,47 +66,54 @@ def _attend_kernel(
     queries: tl.tensor, cache: tl.tensor, slots: tl.tensor, positions: tl.tensor, parents: tl.tensor,
     sequences: tl.tensor, means: tl.tensor, log_weights: tl.tensor, width: tl.tensor, capacity: tl.tensor,
     SCALE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
-    TILE: tl.constexpr, CHUNK: tl.constexpr, SPLITS: tl.constexpr, EARLY: tl.constexpr,
+    TILE: tl.constexpr, CHUNK: tl.constexpr, SPLITS: tl.constexpr, AHEAD: tl.constexpr, LATE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(EARLY)
+    if not LATE:
+        let_next_start(EARLY)
     SHARING: tl.constexpr = HEADS // KV_HEADS
     sequence, kv_head, split = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS, tl.program_id(2)
-    query, d = tl.program_id(1) * TILE + tl.arange(0, TILE), tl.arange(0, SIZE)
+    query, d = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, SIZE)[None, :]
     row = sequence * width + tl.minimum(query // SHARING, width - 1)
     head = kv_head * SHARING + query % SHARING
     slot, parent = tl.load(slots + row).to(tl.int32), tl.load(parents + row).to(tl.int32)
     before_block = slot - (tl.load(positions + row).to(tl.int32) - parent)
-    end = tl.max(slot) + 1
+    cached = tl.load(slots + sequence * width).to(tl.int32)
+    end = cached + tl.minimum(tl.cdiv((tl.program_id(1) + 1) * TILE, SHARING), width)
     keys = cache + (tl.load(sequences + sequence) * 2 * KV_HEADS + kv_head) * capacity * SIZE
     values = keys + capacity.to(tl.int64) * KV_HEADS * SIZE
-    if EARLY:  # only a hint, since this pass's own keys are yet to be written
-        lines = tl.minimum(split * CHUNK * SIZE + tl.arange(0, CHUNK * SIZE // 32) * 32, end * SIZE - 1)
-        _prefetch(keys + lines)
-        _prefetch(values + lines)
-    wait_for_inputs(EARLY)
+    if split * CHUNK >= end:
+        return
 
-    if split * CHUNK < end:
-        q = tl.load(queries + (row * HEADS + head)[:, None] * SIZE + d[None, :])
-        best = tl.full((TILE,), NO_SCORE, tl.float32)
-        weight = tl.zeros((TILE,), tl.float32)
-        total = tl.zeros((TILE, SIZE), tl.float32)
-        for start in range(split * CHUNK, end, SPLITS * CHUNK):
-            t = start + tl.arange(0, CHUNK)
-            k = tl.load(keys + t[None, :] * SIZE + d[:, None], mask=t[None, :] < end, other=0.0)
-            v = tl.load(values + t[:, None] * SIZE + d[None, :], mask=t[:, None] < end, other=0.0)
-            in_own_block = (t[None, :] <= slot[:, None]) & (t[None, :] > before_block[:, None])
-            scores = tl.dot(q, k, input_precision="ieee") * SCALE
-            scores = tl.where((t[None, :] <= parent[:, None]) | in_own_block, scores, float("-inf"))
-            new_best = tl.maximum(best, tl.max(scores, 1))
-            shares, decay = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
-            weight = weight * decay + tl.sum(shares, 1)
-            total = tl.dot(shares.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
-            best = new_best
-        weight = tl.maximum(weight, 1.0)  # changes only a query that saw no key
-        at, real = (row * SPLITS + split) * HEADS + head, query < width * SHARING
-        mean = (total / weight[:, None]).to(means.dtype.element_ty)
-        tl.store(means + at[:, None] * SIZE + d[None, :], mean, mask=real[:, None])
-        tl.store(log_weights + at, best + tl.log2(weight), mask=real)
+    t = split * CHUNK + tl.arange(0, CHUNK)
+    at, old, new = t[:, None] * SIZE + d, t[:, None] < cached, (t[:, None] >= cached) & (t[:, None] < end)
+    k, v = tl.load(keys + at, mask=old, other=0.0), tl.load(values + at, mask=old, other=0.0)
+    bias = _bias(t[None, :], slot, before_block, parent)
+    queries += (row * HEADS + head) * SIZE + d
+    part, real = (row * SPLITS + split) * HEADS + head, query < width * SHARING
+    lines = tl.arange(0, CHUNK * SIZE // 64) * 64
+    for i in tl.static_range(1, AHEAD + 1):
+        if (split + i * SPLITS) * CHUNK < end:
+            prefetch(keys + tl.minimum((split + i * SPLITS) * CHUNK * SIZE + lines, end * SIZE - 1))
+            prefetch(values + tl.minimum((split + i * SPLITS) * CHUNK * SIZE + lines, end * SIZE - 1))
+    wait_for_inputs(EARLY)
+    let_next_start(EARLY)  # only now, or the next matmuls would land unevenly, around these large programs
+
+    q, k, v = tl.load(queries), tl.load(keys + at, mask=new, other=k), tl.load(values + at, mask=new, other=v)
+    best, weight, total = _add_chunk(q, k, v, bias, tl.full((TILE, 1), NO_SCORE, tl.float32), 0.0, None, SCALE)
+    for start in range((split + SPLITS) * CHUNK, end, SPLITS * CHUNK):
+        t = start + tl.arange(0, CHUNK)
+        at = t[:, None] * SIZE + d
+        k = tl.load(keys + at, mask=t[:, None] < end, other=0.0)
+        v = tl.load(values + at, mask=t[:, None] < end, other=0.0)
+        if AHEAD:
+            prefetch(keys + tl.minimum((start + AHEAD * SPLITS * CHUNK) * SIZE + lines, end * SIZE - 1))
+            prefetch(values + tl.minimum((start + AHEAD * SPLITS * CHUNK) * SIZE + lines, end * SIZE - 1))
+        bias = _bias(t[None, :], slot, before_block, parent)
+        best, weight, total = _add_chunk(q, k, v, bias, best, weight, total, SCALE)
+    weight = tl.maximum(weight, 0.5)  # changes only a query that saw no key
+    tl.store(means + part * SIZE + d, (total * (1 / weight)).to(means.dtype.element_ty), mask=real)
+    tl.store(log_weights + part, best + tl.log2(weight), mask=real)
 
 
 @triton.jit
@@ -156,14 +128,16 @@ def _merge_kernel(
     k = head * SIZE + tl.arange(0, SIZE)[None, :]
     gains = None if gain is None else tl.load(gain + k, mask=head < HEADS, other=0.0)
     slot = tl.load(slots + row).to(tl.int32)
+    log_weights += row * SPLITS * HEADS + head
+    means += row * SPLITS * HEADS * SIZE + k
     wait_for_inputs(EARLY)
 
     parts: tl.tuple = ()
     best = tl.full((HEAD_BLOCK, 1), NO_SCORE, tl.float32)
     for split in tl.static_range(SPLITS):
-        at, written = (row * SPLITS + split) * HEADS, head < tl.where(split * CHUNK <= slot, HEADS, 0)
-        log_weight = tl.load(log_weights + at + head, mask=written, other=NO_SCORE)
-        parts += ((log_weight, tl.load(means + at * SIZE + k, mask=written, other=0.0)),)
+        written = head < tl.where(split * CHUNK <= slot, HEADS, 0)
+        log_weight = tl.load(log_weights + split * HEADS, mask=written, other=NO_SCORE)
+        parts += ((log_weight, tl.load(means + split * HEADS * SIZE, mask=written, other=0.0)),)
     for split in tl.static_range(SPLITS):
         best = tl.maximum(best, parts[split][0])
     weight = tl.zeros((HEAD_BLOCK, 1), tl.float32)

@@ -7,59 +7,101 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bitmtp.kernels.operands import Activations
-from bitmtp.kernels.triton.launch import INTERPRETED, launch, let_next_start, wait_for_inputs
+from bitmtp.kernels.operands import Activations, Finish
+from bitmtp.kernels.triton.launch import INTERPRETED, launch, let_next_start, prefetch, wait_for_inputs
+from bitmtp.kernels.triton.rowwise import add_residual
+from bitmtp.kernels.triton.tiles import float_tiles, integer_tiles
 from bitmtp.quant.packing import PackedMatrix, Weight
+from bitmtp.quant.screen import Screen
 
-TILE_OUT = 64
-# How inputs are split, tuned on whole passes on an H100. A step is one group of a ternary matrix.
-ENOUGH_PROGRAMS, PLENTY_OF_PROGRAMS = 256, 1024
-MOST_PARTS = 8
-SHORTEST_SPAN, LONGEST_SPAN = 4, 16  # steps in a part
-MOST_PRELOADED_GROUPS = 20  # each holds four registers a thread
-DENSE_STEP = 64
+DENSE_STEP = 128
+DENSE_STAGES = 3
+STAGES = 4
 
 
-def linear(x: Activations, weight: Weight, prefill: bool) -> Tensor:
+def linear(x: Activations, weight: Weight | Screen, prefill: bool) -> Tensor:
+    return _multiply(x, weight, None, prefill)
+
+
+def gate(x: Activations, weight: Weight, activation: str, finish: Finish, prefill: bool) -> Activations:
+    return add_residual(_multiply(x, weight, activation, prefill)[0], None, finish)
+
+
+def _multiply(x: Activations, weight: Weight | Screen, activation: str | None, prefill: bool) -> Tensor:
     rows, (outputs, inputs) = len(x.values), weight.shape
-    step = weight.group_size if isinstance(weight, PackedMatrix) else DENSE_STEP
-    steps = triton.cdiv(inputs, step)
-    parts = 1 if prefill else _count_parts(outputs, steps)
-    if prefill:
-        tile_rows = 64
-    elif isinstance(weight, PackedMatrix) and x.scales is not None:
-        narrowest = 8 if len(weight.scales) > 1 else 16  # with one scale a tensor, 16 measures faster
-        tile_rows = min(max(triton.next_power_of_2(rows), narrowest), 64)
-        while (
-            tile_rows > 16 and triton.cdiv(outputs, TILE_OUT) * parts * triton.cdiv(rows, tile_rows) < ENOUGH_PROGRAMS
-        ):
-            tile_rows //= 2  # a small matrix fills the GPU only in narrow tiles
-    else:  # float products are only reproducible in one tile shape
-        tile_rows = 16
-
-    out = torch.empty(parts, rows, outputs, dtype=torch.float32, device=x.values.device)
-    grid = (triton.cdiv(outputs, TILE_OUT), parts, triton.cdiv(rows, tile_rows))
-    span = steps // parts
+    step = weight.group_size if isinstance(weight, PackedMatrix) else DENSE_STEP // (weight.codes if isinstance(weight, Screen) else weight).itemsize
+    steps, whole = triton.cdiv(inputs, step), prefill or activation is not None  # gating needs whole sums
+    if x.scales is None:
+        tiles = float_tiles(rows, outputs, steps, whole, prefill)
+    else:
+        tiles = integer_tiles(rows, outputs, steps, step, whole, prefill)
+    out = x.values.new_empty(tiles.parts, rows, outputs // 2 if activation else outputs, dtype=torch.float32)
+    grid = (triton.cdiv(outputs, tiles.outputs), tiles.parts, triton.cdiv(rows, tiles.rows))
     sizes: dict[str, Any] = {
-        "OUT": outputs, "IN": inputs, "STEP": step, "SPAN": span, "TILE_OUT": TILE_OUT, "TILE_ROWS": tile_rows
+        "OUT": outputs, "IN": inputs, "STEP": step, "SPAN": tiles.span, "TILE_OUT": tiles.outputs,
+        "TILE_ROWS": tiles.rows, "ACTIVATION": activation, "num_warps": tiles.outputs // 16,
     }  # fmt: skip
     if isinstance(weight, PackedMatrix):
-        sizes["SCALE_STRIDE"] = outputs if len(weight.scales) > 1 else 0
-        sizes["PRELOAD"] = x.scales is not None and span <= MOST_PRELOADED_GROUPS and tile_rows <= 16
-        launch(_ternary_kernel, grid, *x, weight.codes, weight.scales, out, rows, **sizes)
+        # Three programs a multiprocessor, if there are that many.
+        crowded = tiles.preload and grid[0] * grid[1] * grid[2] > 264
+        launch(
+            _ternary_kernel, grid, *x, weight.codes, weight.scales, out, rows, **sizes,
+            SCALE_STRIDE=outputs if len(weight.scales) > 1 else 0, PRELOAD=tiles.preload,
+            num_stages=3 if x.scales is None else STAGES, maxnreg=CROWDED if crowded and tiles.rows <= 16 else None,
+        )  # fmt: skip
     else:
-        launch(_dense_kernel, grid, x.values, weight, out, rows, **sizes)
+        values, scales = weight[:2] if isinstance(weight, Screen) else (weight, None)
+        launch(_dense_kernel, grid, x.values, values, scales, out, rows, **sizes, num_stages=DENSE_STAGES)
     return out
 
 
-def _count_parts(outputs: int, steps: int) -> int:
-    """Into how many equal parts to cut the inputs, so as to fill the GPU. Never depends on the rows."""
-    most = min(MOST_PARTS, max(steps // SHORTEST_SPAN, 1))
-    choices = [parts for parts in range(1, most + 1) if steps % parts == 0]
-    tiles = triton.cdiv(outputs, TILE_OUT)
-    if tiles >= PLENTY_OF_PROGRAMS:
-        return 1
-    return next((n for n in choices if n * tiles >= ENOUGH_PROGRAMS and steps // n <= LONGEST_SPAN), choices[-1])
+CROWDED = 160
+
+
+@triton.jit
+def _weight_rows(OUT: tl.constexpr, TILE_OUT: tl.constexpr, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Those of this program. A tile that overhangs repeats the last, which spares its loads a mask."""
+    lane = tl.arange(0, TILE_OUT)
+    if ACTIVATION is None:
+        output = tl.program_id(0) * TILE_OUT + lane
+    else:  # eight gates, then their eight ups: a thread holds lanes that are eight apart
+        output = tl.program_id(0) * (TILE_OUT // 2) + lane // 16 * 8 + lane % 8 + lane // 8 % 2 * (OUT // 2)
+    return output if OUT % TILE_OUT == 0 else tl.minimum(output, OUT - 1)
+
+
+@triton.jit
+def _store(
+    out: tl.tensor, total: tl.tensor, row: tl.tensor, rows: tl.tensor, OUT: tl.constexpr, ACTIVATION: tl.constexpr
+) -> None:
+    if ACTIVATION is not None:
+        gates, ups = total.reshape(total.shape[0] // 16, 2, 8, row.shape[0]).permute(0, 2, 3, 1).split()
+        gates *= tl.sigmoid(gates) if ACTIVATION == "silu" else tl.maximum(gates, 0.0)
+        total = (gates * ups).reshape(total.shape[0] // 2, row.shape[0])
+    SIZE: tl.constexpr = OUT if ACTIVATION is None else OUT // 2
+    feature = tl.program_id(0) * total.shape[0] + tl.arange(0, total.shape[0])[:, None]
+    at = (tl.program_id(1) * rows + row[None, :]) * SIZE + feature
+    tl.store(out + at, total, mask=(feature < SIZE) & (row[None, :] < rows))
+
+
+@triton.jit
+def _load_in_place(addresses: tl.tensor) -> tl.tensor:
+    """Four bytes from each, straight to the thread that multiplies them.
+
+    `tl.load` would go by shared memory, and so wait for one group before it asks for the next.
+    """
+    words = addresses.to(tl.pointer_type(tl.int32))
+    if INTERPRETED:
+        word = tl.load(words)
+    else:
+        word = tl.inline_asm_elementwise("ld.global.b32 $0, [$1];", "=r,l", [words], tl.int32, is_pure=True, pack=1)
+    octets = _join4(word.to(tl.int8), (word >> 8).to(tl.int8), (word >> 16).to(tl.int8), (word >> 24).to(tl.int8))
+    return octets.reshape(word.shape[0], 4 * word.shape[1])
+
+
+@triton.jit
+def _join4(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    """Stack on a new last axis. It only renames registers."""
+    return tl.join(tl.join(a, c), tl.join(b, d)).reshape(a.shape[0], a.shape[1], 4)
 
 
 @triton.jit
@@ -78,8 +120,8 @@ def _field(packed: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _add_group(total: tl.tensor, packed: tl.tensor, scales: tl.tensor, x: tl.tensor) -> tl.tensor:
-    even, odd = tl.join(_field(packed, 0), _field(packed, 2)), tl.join(_field(packed, 1), _field(packed, 3))
-    codes = tl.join(even, odd).permute(0, 2, 3, 1).reshape(packed.shape[0], x.shape[0])
+    fields = _join4(_field(packed, 0), _field(packed, 1), _field(packed, 2), _field(packed, 3))
+    codes = fields.permute(0, 2, 1).reshape(packed.shape[0], x.shape[0])
     # One dot a group: as four chained dots of 32, Triton 3.6 gives wrong sums on the H100.
     if x.dtype == tl.int8:
         sums = tl.dot(codes, x, out_dtype=tl.int32).to(tl.float32)
@@ -88,30 +130,23 @@ def _add_group(total: tl.tensor, packed: tl.tensor, scales: tl.tensor, x: tl.ten
     return tl.fma(sums, scales.to(tl.float32)[:, None].broadcast_to(total.shape), total)
 
 
-@triton.jit
-def _store_part(
-    out: tl.tensor, total: tl.tensor, output: tl.tensor, row: tl.tensor, rows: tl.tensor, OUT: tl.constexpr
-) -> None:
-    at = (tl.program_id(1) * rows + row[None, :]) * OUT + output[:, None]
-    tl.store(out + at, total, mask=(output[:, None] < OUT) & (row[None, :] < rows))
-
-
 @triton.jit(do_not_specialize=["rows"])
 def _ternary_kernel(
     x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, scales: tl.tensor, out: tl.tensor, rows: tl.tensor,
     OUT: tl.constexpr, IN: tl.constexpr, STEP: tl.constexpr, SPAN: tl.constexpr, SCALE_STRIDE: tl.constexpr,
-    TILE_OUT: tl.constexpr, TILE_ROWS: tl.constexpr, PRELOAD: tl.constexpr, EARLY: tl.constexpr,
+    TILE_OUT: tl.constexpr, TILE_ROWS: tl.constexpr, ACTIVATION: tl.constexpr, PRELOAD: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(EARLY)
     BYTES: tl.constexpr = STEP // 4
-    first = tl.program_id(1) * SPAN
-    output = tl.program_id(0) * TILE_OUT + tl.arange(0, TILE_OUT)
+    # A last part that would overhang steps back, and gives the groups that it repeats a scale of zero.
+    repeated = 0 if IN // STEP % SPAN == 0 else tl.maximum((tl.program_id(1) + 1) * SPAN - IN // STEP, 0)
+    first = tl.program_id(1) * SPAN - repeated
+    output = _weight_rows(OUT, TILE_OUT, ACTIVATION)
     row = tl.program_id(2) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    # Tiles that overhang repeat the last row, which spares their loads a mask.
-    real_output = output if OUT % TILE_OUT == 0 else tl.minimum(output, OUT - 1)
     real_row = tl.minimum(row, rows - 1)
-    codes += (first * OUT + real_output[:, None]) * BYTES + tl.arange(0, BYTES)[None, :]
-    scales += first * SCALE_STRIDE + real_output
+    codes += (first * OUT + output[:, None]) * BYTES
+    scales += first * SCALE_STRIDE + output
     x += real_row[None, :] * IN + first * STEP + tl.arange(0, STEP)[:, None]
 
     total = tl.zeros((TILE_OUT, TILE_ROWS), tl.float32)
@@ -119,40 +154,44 @@ def _ternary_kernel(
         weights: tl.tuple = ()
         inputs: tl.tuple = ()
         for g in tl.static_range(SPAN):
-            weights += ((tl.load(codes + g * OUT * BYTES), tl.load(scales + g * SCALE_STRIDE)),)
-        wait_for_inputs(EARLY)
+            group_scales = tl.load(scales + g * SCALE_STRIDE, mask=repeated <= g + 0 * output, other=0.0)
+            weights += ((_load_in_place(codes + 4 * tl.arange(0, BYTES // 4) + g * OUT * BYTES), group_scales),)
+    else:  # Triton's pipeline fetches the codes and inputs ahead, but not the scales
+        prefetch(scales + tl.minimum(tl.arange(0, triton.next_power_of_2(SPAN)), SPAN - 1)[:, None] * SCALE_STRIDE)
+        group_scales = tl.load(scales + repeated * SCALE_STRIDE)
+    wait_for_inputs(EARLY)
+    row_scale = 1.0 if x_scales is None else tl.load(x_scales + real_row)[None, :]
+    if PRELOAD:
         for g in tl.static_range(SPAN):
             inputs += (tl.load(x + g * STEP),)
-    else:
-        wait_for_inputs(EARLY)
-    row_scale = 1 / 64 if x_scales is None else tl.load(x_scales + real_row)[None, :] * (1 / 64)
-    if PRELOAD:
         for g in tl.static_range(SPAN):
             total = _add_group(total, weights[g][0], weights[g][1], inputs[g])
     else:
-        for g in range(SPAN):
-            packed, group_scales = tl.load(codes + g * OUT * BYTES), tl.load(scales + g * SCALE_STRIDE)
+        for g in range(repeated, SPAN):
+            upcoming = tl.load(scales + tl.minimum(g + 1, SPAN - 1) * SCALE_STRIDE)
+            packed = tl.load(codes + tl.arange(0, BYTES) + g * OUT * BYTES)
             total = _add_group(total, packed, group_scales, tl.load(x + g * STEP))
-    _store_part(out, total * row_scale, output, row, rows, OUT)
+            group_scales = upcoming
+    _store(out, total * (row_scale * (1 / 64)), row, rows, OUT, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _dense_kernel(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, rows: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, out: tl.tensor, rows: tl.tensor,
     OUT: tl.constexpr, IN: tl.constexpr, STEP: tl.constexpr, SPAN: tl.constexpr,
-    TILE_OUT: tl.constexpr, TILE_ROWS: tl.constexpr, EARLY: tl.constexpr,
+    TILE_OUT: tl.constexpr, TILE_ROWS: tl.constexpr, ACTIVATION: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(EARLY)
-    output = tl.program_id(0) * TILE_OUT + tl.arange(0, TILE_OUT)
     row = tl.program_id(2) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    weight += tl.minimum(output, OUT - 1)[:, None] * IN
+    output = _weight_rows(OUT, TILE_OUT, ACTIVATION)[:, None]
+    weight += output * IN
     x += tl.minimum(row, rows - 1)[None, :] * IN
     wait_for_inputs(EARLY)
 
     total = tl.zeros((TILE_OUT, TILE_ROWS), tl.float32)
     for step in range(SPAN):
         k = (tl.program_id(1) * SPAN + step) * STEP + tl.arange(0, STEP)
-        weights = tl.load(weight + k[None, :], mask=k[None, :] < IN, other=0.0)
+        weights = tl.load(weight + k[None, :], mask=k[None, :] < IN, other=0)
         inputs = tl.load(x + k[:, None], mask=k[:, None] < IN, other=0.0)
-        total = tl.dot(weights, inputs, total, input_precision="ieee")
-    _store_part(out, total, output, row, rows, OUT)
+        total = tl.dot(weights.to(inputs.dtype), inputs, total, input_precision="ieee")
+    _store(out, total if scales is None else total * tl.load(scales + output), row, rows, OUT, ACTIVATION)

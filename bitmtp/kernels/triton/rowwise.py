@@ -6,12 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from bitmtp.kernels.operands import Activations, Finish
-from bitmtp.kernels.triton.launch import launch, let_next_start, wait_for_inputs
+from bitmtp.kernels.triton.launch import INTERPRETED, launch, let_next_start, wait_for_inputs
 from bitmtp.quant import activations
 
 INT8_MAX = tl.constexpr(activations.INT8_MAX)
 SMALLEST_RANGE = tl.constexpr(activations.SMALLEST_RANGE)
-ROUNDER = tl.constexpr(1.5 * 2**23)  # adding and subtracting it rounds half to even
+ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+PER_WARP = 256
 
 
 def add_residual(hidden: Tensor, update: Tensor | None, finish: Finish) -> Activations:
@@ -19,19 +20,7 @@ def add_residual(hidden: Tensor, update: Tensor | None, finish: Finish) -> Activ
     out = empty_activations(rows, size, finish, hidden.device)
     launch(
         _add_residual_kernel, (rows,), hidden, update, finish.gain, *out, rows, finish.eps,
-        PARTS=0 if update is None else len(update), SIZE=size, BLOCK=triton.next_power_of_2(size),
-        num_warps=warps_for(size),
-    )  # fmt: skip
-    return out
-
-
-def gate(gate_up: Tensor, activation: str, finish: Finish) -> Activations:
-    parts, rows, size = gate_up.shape[0], gate_up.shape[1], gate_up.shape[2] // 2
-    out = empty_activations(rows, size, finish, gate_up.device)
-    launch(
-        _gate_kernel, (rows,), gate_up, finish.gain, *out, rows, finish.eps,
-        SILU=activation == "silu", PARTS=parts, SIZE=size, BLOCK=triton.next_power_of_2(size),
-        num_warps=warps_for(size),
+        PARTS=0 if update is None else len(update), SIZE=size, BLOCK=triton.next_power_of_2(size), **row_options(size),
     )  # fmt: skip
     return out
 
@@ -41,8 +30,9 @@ def empty_activations(rows: int, size: int, finish: Finish, device: torch.device
     return Activations(torch.empty(rows, size, dtype=finish.dtype, device=device), scales)
 
 
-def warps_for(size: int) -> int:
-    return min(max(triton.next_power_of_2(size) // 128, 1), 32)
+def row_options(size: int) -> dict[str, int]:
+    """Unless told that registers are plentiful, the assembler saves them by loading a few values at a time."""
+    return {"num_warps": min(max(triton.next_power_of_2(size) // PER_WARP, 1), 16), "maxnreg": 128}
 
 
 @triton.jit
@@ -54,22 +44,32 @@ def sum_parts(at: tl.tensor, mask: tl.tensor, stride: tl.tensor, PARTS: tl.const
 
 
 @triton.jit
+def _sum_and_max(sum1: tl.tensor, max1: tl.tensor, sum2: tl.tensor, max2: tl.tensor) -> tl.tuple:
+    return sum1 + sum2, tl.maximum(max1, max2)
+
+
+@triton.jit
 def finish_row(
     values: tl.tensor, gains: tl.tensor, eps: tl.tensor, out: tl.tensor, out_scales: tl.tensor,
     k: tl.tensor, SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Apply a `Finish` to this program's row, whose features `k` hold zero from SIZE on, and store it."""
     row = tl.program_id(0)
-    norm = 1.0
-    if gains is not None:
-        norm = tl.rsqrt(tl.sum(values * values) / SIZE + eps)
-        values *= gains
+    if gains is None:  # magnitudes order as their bits do, and a warp finds an integer maximum in one instruction
+        norm, largest = 1.0, tl.max(tl.abs(values).to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+    else:
+        squares, values = values * values, values * gains
+        if INTERPRETED:  # it would call `_sum_and_max` for each value
+            squares, largest = tl.sum(squares), tl.max(tl.abs(values))
+        else:
+            squares, largest = tl.reduce((squares, tl.abs(values)), None, _sum_and_max)
+        norm = tl.rsqrt(squares * (1 / SIZE) + eps)
     if out_scales is None:
         values *= norm
     else:
-        largest = tl.maximum(tl.max(tl.abs(values)) * norm, SMALLEST_RANGE)
-        values = values * (norm * INT8_MAX / largest) + ROUNDER - ROUNDER
-        tl.store(out_scales + row, largest / INT8_MAX)
+        largest = tl.maximum(largest * norm, SMALLEST_RANGE)
+        values = (values * (norm * INT8_MAX / largest) + ROUNDER).to(tl.int32, bitcast=True)
+        tl.store(out_scales + row, largest * (1 / INT8_MAX))
     tl.store(out + row * SIZE + k, values.to(out.dtype.element_ty), mask=k < SIZE)
 
 
@@ -80,29 +80,12 @@ def _add_residual_kernel(
     PARTS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(EARLY)
-    k = tl.arange(0, BLOCK)
+    k = tl.max_contiguous(tl.arange(0, BLOCK), 4)  # one layout for floats and codes alike
     at = tl.program_id(0) * SIZE + k
-    gains = tl.load(gain + k, mask=k < SIZE, other=0.0)
+    gains = None if gain is None else tl.load(gain + k, mask=k < SIZE, other=0.0)
     wait_for_inputs(EARLY)
     values = tl.load(hidden + at, mask=k < SIZE, other=0.0)
     if update is not None:
         values += sum_parts(update + at, k < SIZE, rows * SIZE, PARTS)
         tl.store(hidden + at, values, mask=k < SIZE)
     finish_row(values, gains, eps, out, out_scales, k, SIZE)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def _gate_kernel(
-    gate_up: tl.tensor, gain: tl.tensor, out: tl.tensor, out_scales: tl.tensor, rows: tl.tensor,
-    eps: tl.tensor,
-    SILU: tl.constexpr, PARTS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
-) -> None:  # fmt: skip
-    let_next_start(EARLY)
-    k = tl.arange(0, BLOCK)
-    gate_up += tl.program_id(0) * 2 * SIZE + k
-    gains = None if gain is None else tl.load(gain + k, mask=k < SIZE, other=0.0)
-    wait_for_inputs(EARLY)
-    gates = sum_parts(gate_up, k < SIZE, rows * 2 * SIZE, PARTS)
-    ups = sum_parts(gate_up + SIZE, k < SIZE, rows * 2 * SIZE, PARTS)
-    gates *= tl.sigmoid(gates) if SILU else tl.maximum(gates, 0.0)
-    finish_row(gates * ups, gains, eps, out, out_scales, k, SIZE)

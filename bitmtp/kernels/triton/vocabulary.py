@@ -5,10 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from bitmtp.kernels.operands import Activations
 from bitmtp.kernels.triton.launch import launch, let_next_start, wait_for_inputs
 from bitmtp.quant.packing import PackedMatrix, Weight
 
 CHUNK = 4096
+REFINED_CHUNK = 2048
 
 
 def embed(table: Weight, tokens: Tensor) -> Tensor:
@@ -34,6 +36,14 @@ def top_tokens(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
         CANDIDATES=chunks * count, COUNT=count, BLOCK=triton.next_power_of_2(chunks * count), num_warps=1,
     )  # fmt: skip
     return tokens, confidence
+
+
+def refine(rough: Tensor, leaders: Tensor, x: Activations, head: Tensor, errors: Tensor) -> None:
+    vocabulary, size = head.shape
+    launch(
+        _refine_kernel, (len(rough), triton.cdiv(vocabulary, REFINED_CHUNK)), rough, leaders, x.values, head, errors,
+        VOCABULARY=vocabulary, SIZE=size, BLOCK=triton.next_power_of_2(size), CHUNK=REFINED_CHUNK,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -97,3 +107,27 @@ def _top_of_row_kernel(
         best, token, values = _pop_best(values, choices, VOCABULARY - 1)
         tl.store(tokens + rank * tl.num_programs(0) + row, token)
         tl.store(confidence + rank * tl.num_programs(0) + row, tl.exp(best - highest) / mass)
+
+
+@triton.jit
+def _refine_kernel(
+    rough: tl.tensor, leaders: tl.tensor, x: tl.tensor, head: tl.tensor, errors: tl.tensor,
+    VOCABULARY: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(EARLY)
+    row, k, lane = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, CHUNK)
+    # Likely tokens have nearby ids, so they are dealt out eight at a time.
+    tokens = (lane // 8 * tl.num_programs(1) + tl.program_id(1)) * 8 + lane % 8
+    error = tl.load(errors + tokens, mask=tokens < VOCABULARY, other=0.0)
+    rough += row * VOCABULARY
+    wait_for_inputs(EARLY)
+    leader = tl.load(leaders + row)
+    logits = tl.load(rough + tokens, mask=tokens < VOCABULARY, other=float("-inf"))
+    values = tl.load(x + row * SIZE + k, mask=k < SIZE, other=0.0).to(tl.float32)
+    floor = tl.sum(tl.load(head + leader * SIZE + k, mask=k < SIZE, other=0.0) * values)
+    might_win = (logits + tl.sqrt(tl.sum(values * values)) * error > floor) | (tokens == leader)
+    rivals = tl.where(might_win, tokens, VOCABULARY)
+    token = tl.min(rivals)
+    while token < VOCABULARY:
+        tl.store(rough + token, tl.sum(tl.load(head + token.to(tl.int64) * SIZE + k, mask=k < SIZE, other=0.0) * values))
+        token = tl.min(tl.where(rivals > token, rivals, VOCABULARY))

@@ -1,0 +1,59 @@
+"""From a layer's queries, keys and values to rotated queries and the cache."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from bitmtp.kernels.operands import Rows
+from bitmtp.kernels.triton.launch import launch, let_next_start, wait_for_inputs
+from bitmtp.kernels.triton.rowwise import sum_parts
+
+HEADS_A_PROGRAM = 8
+WARPS = 4
+
+
+def rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: Rows, cache: Tensor) -> Tensor:
+    parts, count, features = qkv.shape
+    _, stored_heads, capacity, size = cache.shape
+    heads = features // size - stored_heads
+    queries = cache.new_empty(count, heads, size)
+    launch(
+        _rotate_kernel, (count, triton.cdiv(heads + stored_heads, HEADS_A_PROGRAM)), qkv, gains, angles, rows.slots,
+        rows.positions, rows.sequences, queries, cache, count, rows.slots.shape[1], capacity, eps,
+        PARTS=parts, HEADS=heads, KV_HEADS=stored_heads // 2, SIZE=size, BLOCK=HEADS_A_PROGRAM, maxnreg=128,
+        num_warps=WARPS,
+    )  # fmt: skip
+    return queries
+
+
+@triton.jit(do_not_specialize=["rows", "width", "capacity"])
+def _rotate_kernel(
+    qkv: tl.tensor, gains: tl.tensor, angles: tl.tensor, slots: tl.tensor, positions: tl.tensor,
+    sequences: tl.tensor, queries: tl.tensor, cache: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    capacity: tl.tensor, eps: tl.tensor,
+    PARTS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(EARLY)
+    HALF: tl.constexpr = SIZE // 2
+    FEATURES: tl.constexpr = (HEADS + 2 * KV_HEADS) * SIZE
+    row, head, d = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, HALF)
+    real, turns = head < HEADS + 2 * KV_HEADS, head < HEADS + KV_HEADS  # values are stored as they are
+    angles += tl.load(positions + row) * SIZE + d + 0 * head
+    cos, sin = tl.load(angles, mask=turns, other=1.0), tl.load(angles + HALF, mask=turns, other=0.0)
+    if gains is not None:
+        gains += tl.where(head < HEADS, 0, SIZE) + d
+        low_gain, high_gain = tl.load(gains, mask=turns, other=1.0), tl.load(gains + HALF, mask=turns, other=1.0)
+    stored_head = tl.load(sequences + row // width) * 2 * KV_HEADS + head - HEADS
+    queries += (row * HEADS + head) * SIZE + d
+    cache += (stored_head * capacity + tl.load(slots + row)) * SIZE + d
+    qkv += row * FEATURES + head * SIZE + d
+    wait_for_inputs(EARLY)
+
+    low, high = sum_parts(qkv, real, rows * FEATURES, PARTS), sum_parts(qkv + HALF, real, rows * FEATURES, PARTS)
+    if gains is not None:
+        norm = tl.where(turns, tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) * (1 / SIZE) + eps), 1.0)
+        low, high = low * norm * low_gain, high * norm * high_gain
+    out = tl.where(head < HEADS, queries, cache)
+    tl.store(out, (low * cos - high * sin).to(out.dtype.element_ty), mask=real)
+    tl.store(out + HALF, (high * cos + low * sin).to(out.dtype.element_ty), mask=real)
