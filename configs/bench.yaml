@@ -11,7 +11,9 @@ context: 512
 new_tokens: 128
 repeats: 5
 batch_size: 1
+cold_start: true # also time a new process, on a packed copy in the temporary folder
+baseline: true # also time Transformers, which needs two bytes a weight and compiles for a minute
 
 hydra:
   help:
-    header: Time a whole decoding step in each mode.
+    header: Time a whole decoding step in each mode, beside the memory floor and Transformers.

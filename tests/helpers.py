@@ -9,12 +9,14 @@ from omegaconf import OmegaConf
 
 from bitmtp.data.stories import stories
 from bitmtp.evaluation.task import build_task
+from bitmtp.kernels.operands import Rows
 from bitmtp.models.chat import Chat
 
 ROOT = Path(__file__).parent.parent
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"  # where Triton kernels run: the CPU interprets them
 DEVICES = ["cpu", "cuda"] if ON_GPU else ["cpu"]
+HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter has no bfloat16 arithmetic
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 
@@ -62,6 +64,16 @@ def _story_texts():
 
 def small_chat(vocabulary=320):
     return Chat.learn(_story_texts(), vocabulary)
+
+
+def chain_and_blocks(cached, device=DEVICE):
+    """For each sequence: five chain rows, then blocks of three on the second and on the last of them."""
+    slots = torch.tensor(cached, device=device)[:, None] + torch.arange(11, device=device)
+    parents = slots[:, [0, 1, 2, 3, 4, 1, 1, 1, 4, 4, 4]].contiguous()
+    depths = torch.tensor([0, 0, 0, 0, 0, 1, 2, 3, 1, 2, 3], device=device)
+    return Rows(
+        torch.zeros_like(slots), slots, parents + depths, parents, torch.arange(len(cached), device=device).flip(0)
+    )
 
 
 def relative_error(actual, expected):

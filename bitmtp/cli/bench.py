@@ -1,14 +1,25 @@
-"""`bitmtp-bench`: the time of a whole step in each mode."""
+"""`bitmtp-bench`: what a model costs to run, beside the memory floor and Transformers."""
 
-from functools import partial
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 from pydantic import PositiveInt
 
 from bitmtp.cli.command import run_command
 from bitmtp.cli.models import open_checkpoint
 from bitmtp.errors import BitMTPError
+from bitmtp.evaluation.cold_start import CACHE_SLOTS, FIRST_PROMPT, cold_start
 from bitmtp.evaluation.settings import EngineSettings
+from bitmtp.models.source import ModelSettings
 from bitmtp.reporting.formats import Table, to_markdown
+
+if TYPE_CHECKING:
+    from bitmtp.engine.engine import Engine
+    from bitmtp.evaluation.benchmark import Timing, Workload
+    from bitmtp.models.checkpoint import Checkpoint
+    from bitmtp.models.model import Model
 
 
 class BenchSettings(EngineSettings):
@@ -16,40 +27,93 @@ class BenchSettings(EngineSettings):
     new_tokens: PositiveInt
     repeats: PositiveInt
     batch_size: PositiveInt
+    cold_start: bool
+    baseline: bool
 
 
 def run(settings: BenchSettings) -> None:
-    import torch
-
     from bitmtp.devices import describe_device, pick_device
     from bitmtp.engine.engine import Engine
-    from bitmtp.evaluation.benchmark import Workload, time_steps
-    from bitmtp.models.architecture import Architecture
-    from bitmtp.models.model import new_quantization, random_model
+    from bitmtp.evaluation.benchmark import DRAFTING, Workload
 
     chosen, device = settings.model, pick_device(settings.device)
-    if chosen.path:
-        model = open_checkpoint(chosen.path, chosen).model
-    elif chosen.shape:
-        architecture = Architecture.from_dict(chosen.shape)
-        model = random_model(architecture, new_quantization(architecture, chosen))
-    else:
-        raise BitMTPError("name a model config that has a shape, or pass model.path=FOLDER")
+    checkpoint = open_checkpoint(chosen.path, chosen) if chosen.path else None
+    model = replace(checkpoint.model if checkpoint else _random_model(chosen), drafting=DRAFTING)
+    workload = Workload(settings.context, settings.new_tokens, settings.batch_size, settings.repeats, settings.sampling)
+    if workload.context + workload.new_tokens > model.architecture.context:
+        raise BitMTPError(f"context + new_tokens is past the model's {model.architecture.context} positions")
     print(
         f"{chosen.path or 'Random weights'}, {model.architecture.parameters / 1e6:,.1f}M parameters, on "
         f"{describe_device(device)}; batch {settings.batch_size}, {settings.context} tokens of context",
         flush=True,
     )
-    load = partial(Engine, device=device, dtype=settings.dtype, runtime=settings.runtime)
-    workload = Workload(settings.context, settings.new_tokens, settings.batch_size, settings.sampling)
-    timings = list(time_steps(model, load, workload, settings.repeats))
-    rows = [[t.mode, str(t.rows), f"{t.step_seconds * 1e3:.3f}", f"{t.tokens_per_pass:.2f}"] for t in timings]
-    print(to_markdown(Table(["decode", "rows", "step, ms", "tokens a pass"], rows)))
-    plain = timings[0]
-    rate = settings.batch_size / plain.step_seconds
-    print(f"Plain decoding: {rate:,.1f} tok/s. Prefill: {plain.prefill_seconds * 1e3:,.1f} ms")
-    if device.type == "cuda":
-        print(f"Peak GPU memory in tensors: {torch.cuda.max_memory_allocated(device) / 1e9:.2f} GB")
+    engine = Engine(model, None, device, settings.dtype, runtime=settings.runtime)
+    plain = _print_steps(engine, workload)
+    if settings.cold_start:
+        _print_cold_start(engine, checkpoint, workload)
+    del engine  # leaves its memory to the baseline
+    times = {"BitMTP": (plain.step_seconds, plain.prefill_seconds)}
+    if settings.baseline:
+        from bitmtp.evaluation.baseline import time_transformers
+
+        name = "Transformers, bfloat16, " + ("compiled static cache" if device.type == "cuda" else "static cache")
+        times[name] = time_transformers(model.architecture, device, workload)
+    rows = [[name, f"{workload.batch_size / step:,.1f}", f"{fill * 1e3:,.1f}"] for name, (step, fill) in times.items()]
+    print(to_markdown(Table(["runtime", "plain decoding, tok/s", "prefill, ms"], rows)))
+
+
+def _random_model(chosen: ModelSettings) -> "Model":
+    from bitmtp.models.architecture import Architecture
+    from bitmtp.models.model import new_quantization, random_model
+
+    if not chosen.shape:
+        raise BitMTPError("name a model config that has a shape, or pass model.path=FOLDER")
+    architecture = Architecture.from_dict(chosen.shape)
+    return random_model(architecture, new_quantization(architecture, chosen))
+
+
+def _print_steps(engine: "Engine", workload: "Workload") -> "Timing":
+    """Returns the timing of plain decoding."""
+    from bitmtp.evaluation.benchmark import bandwidth, bytes_a_step, time_steps
+
+    size, rate = bytes_a_step(engine, workload), bandwidth(engine.device)
+    floor, timings = size / rate, list(time_steps(engine, workload))
+    rows = [
+        [
+            t.mode,
+            str(t.rows),
+            f"{t.step_seconds * 1e3:.3f}",
+            f"{t.tokens_per_pass:.2f}",
+            f"{floor / t.step_seconds:.0%}",
+        ]
+        for t in timings
+    ]
+    print(to_markdown(Table(["decode", "rows", "step, ms", "tokens a pass", "share of the floor"], rows)))
+    print(f"Memory floor: {floor * 1e3:.3f} ms, to read {size / 1e9:.2f} GB at {rate / 1e9:,.0f} GB/s", flush=True)
+    return timings[0]
+
+
+def _print_cold_start(engine: "Engine", checkpoint: "Checkpoint | None", workload: "Workload") -> None:
+    from bitmtp.models.chat import Chat
+    from bitmtp.models.checkpoint import save_model
+
+    model, sampling = engine.model, workload.sampling.model_dump()
+    prompt = workload.prompts(model.architecture)[0]
+    options = {"device": str(engine.device), "dtype": engine.dtype, "runtime": engine.runtime}
+    with TemporaryDirectory() as scratch:
+        if checkpoint and not model.quantization:
+            folder = checkpoint.source.folder
+        else:
+            folder, chat = Path(scratch, "packed"), checkpoint.chat() if checkpoint else Chat.learn([], 512)
+            save_model(model, chat, folder, "packed", None, engine.device)
+        engine.generate(prompt[:FIRST_PROMPT], max_new_tokens=1, **sampling)  # so that its kernels are compiled
+        imports, first_token, peak = cold_start(folder, prompt, options, sampling)
+    print(
+        f"A new process, from a {'packed' if model.quantization else 'float'} folder to its first token: "
+        f"{imports + first_token:.1f} s, of which {imports:.1f} s import Python packages\n"
+        f"Its peak memory with a cache of {CACHE_SLOTS:,} tokens: {peak / 1e9:.2f} GB",
+        flush=True,
+    )
 
 
 def main() -> None:

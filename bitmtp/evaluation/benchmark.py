@@ -1,29 +1,38 @@
 """Timing whole decoding steps: planning, the forward pass, acceptance, and the tokens' way to the host."""
 
 import random
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import is_dataclass
 from statistics import median
+from time import perf_counter
 from typing import NamedTuple
+
+import torch
 
 from bitmtp.engine.engine import Engine
 from bitmtp.engine.modes import MODES, Mode
 from bitmtp.engine.sampling import Sampling
-from bitmtp.errors import BitMTPError
-from bitmtp.models.model import Drafting, Model
+from bitmtp.models.architecture import Architecture
+from bitmtp.models.model import Drafting
 
-BLOCK_SIZE = 8
+DRAFTING = Drafting(block_size=8, mask_token_id=0)  # any model is timed in every mode, though its drafts then fail
 CASES = [
     *MODES.values(),
     *(Mode(name="fused, no backoff", lookahead=None, rows=n, backoff=False) for n in (8, 16, 32, 64)),
 ]
+COPIED_BYTES = 1 << 28  # more than caches hold
 
 
 class Workload(NamedTuple):
     context: int
     new_tokens: int
     batch_size: int
+    repeats: int
     sampling: Sampling
+
+    def prompts(self, architecture: Architecture) -> list[list[int]]:
+        rng = random.Random(0)
+        return [rng.choices(range(architecture.config.vocab_size), k=self.context) for _ in range(self.batch_size)]
 
 
 class Timing(NamedTuple):
@@ -34,24 +43,46 @@ class Timing(NamedTuple):
     tokens_per_pass: float
 
 
-def time_steps(model: Model, load: Callable[[Model], Engine], workload: Workload, repeats: int) -> Iterator[Timing]:
-    """Medians of wall-clock times through `Engine.generate_many`, after one untimed round.
-
-    Any model is timed in every mode, with token 0 for a mask. Greedy drafts then fail, and `fused` backs off.
-    """
-    context, new_tokens, batch_size, sampling = workload
-    if context + new_tokens > model.architecture.context:
-        raise BitMTPError(f"context + new_tokens is past the model's {model.architecture.context} positions")
-    rng, vocabulary = random.Random(0), range(model.architecture.config.vocab_size)
-    prompts = [rng.choices(vocabulary, k=context) for _ in range(batch_size)]
-    engine = load(replace(model, drafting=Drafting(block_size=BLOCK_SIZE, mask_token_id=0)))
+def time_steps(engine: Engine, workload: Workload) -> Iterator[Timing]:
+    """Medians of wall-clock times through `Engine.generate_many`, after one untimed round."""
+    _, new_tokens, batch_size, repeats, sampling = workload
+    prompts = workload.prompts(engine.model.architecture)
 
     def time(mode: Mode) -> tuple[float, float, float]:
         outs = engine.generate_many(prompts, mode, new_tokens, seed=0, batch_size=batch_size, **sampling.model_dump())
         step = sum(out.decode_seconds for out in outs) / max(out.passes for out in outs)
-        return step, outs[0].prefill_seconds, new_tokens * batch_size / sum(out.passes for out in outs)
+        return step, outs[0].prefill_seconds, sum(out.decoded for out in outs) / sum(out.passes for out in outs)
 
     modes = [engine.mode(case, batch_size) for case in CASES if case.lossless or not sampling.temperature]
     _, *rounds = [[time(mode) for mode in modes] for _ in range(repeats + 1)]  # in turn, so that drift hits all alike
     for mode, *runs in zip(modes, *rounds, strict=True):
-        yield Timing(mode.name, mode.width(BLOCK_SIZE), *map(median, zip(*runs, strict=True)))
+        yield Timing(mode.name, mode.width(engine.model.block_size), *map(median, zip(*runs, strict=True)))
+
+
+def bytes_a_step(engine: Engine, workload: Workload) -> int:
+    """What a step must read: its weights, and the keys and values at the middle of a request."""
+    transformer = engine.transformer
+    head = transformer.screen if transformer.screen and not workload.sampling.temperature else transformer.head
+    slots = workload.batch_size * (workload.context + workload.new_tokens // 2)
+    return _bytes([transformer.layers, head]) + slots * transformer.new_cache(1, 1).layers.nbytes
+
+
+def bandwidth(device: torch.device) -> float:
+    """Bytes a second, read and written, in the best of several runs of large copies."""
+    source, target = torch.ones(2, COPIED_BYTES, dtype=torch.uint8, device=device)
+
+    def rate(copies: int = 8) -> float:
+        start = perf_counter()
+        for _ in range(copies):
+            target.copy_(source)
+        target[0].item()  # waits for a GPU
+        return 2 * copies * COPIED_BYTES / (perf_counter() - start)
+
+    return max(rate() for _ in range(3))
+
+
+def _bytes(value: object) -> int:
+    if isinstance(value, torch.Tensor):
+        return value.nbytes
+    parts = list(vars(value).values()) if is_dataclass(value) else value
+    return sum(map(_bytes, parts)) if isinstance(parts, list | tuple) else 0

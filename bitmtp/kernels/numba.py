@@ -51,7 +51,7 @@ def linear(x: Activations, weight: Weight | Columns | Screen, prefill: bool) -> 
         outputs, threads = weight.digits.shape[2], torch.get_num_threads()
         tiles = threads * math.ceil(outputs / threads / LONGEST_TILE)
         tile = 128 * math.ceil(outputs / tiles / 128)
-        return (_run(_ternary_product, x.values, *weight, tile) * x.scales)[None]
+        return _run(_ternary_product, *x, *weight, tile)[None]
     if prefill or isinstance(weight, PackedMatrix) or x.values.dtype != torch.float32:
         return reference.linear(x, weight, prefill)
     if isinstance(weight, Screen):
@@ -71,12 +71,15 @@ def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: 
 
 
 def _run(kernel: Callable[..., np.ndarray], *arguments: Any) -> Tensor:
-    numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    if torch.get_num_threads() != threads:  # Numba's start resets the OpenMP pool that it shares with PyTorch
+        torch.set_num_threads(threads)
     return torch.from_numpy(kernel(*(value.numpy() if torch.is_tensor(value) else value for value in arguments)))
 
 
 @threaded
-def _ternary_product(x: np.ndarray, digits: np.ndarray, scales: np.ndarray, tile: int) -> np.ndarray:
+def _ternary_product(x: np.ndarray, x_scales: np.ndarray, digits: np.ndarray, scales: np.ndarray, tile: int) -> np.ndarray:
     """A group's sum fits 16 bits, so it survives the overflows on the way.
 
     Digit f of a byte is (byte >> 2f) - 4 (byte >> 2f + 2). With that subtraction moved into the inputs, shifts
@@ -112,7 +115,8 @@ def _ternary_product(x: np.ndarray, digits: np.ndarray, scales: np.ndarray, tile
                         sums[o] = total
                 for o in range(count):
                     totals[row, o] += np.float32(sums[o]) * group_scales[o]
-        out[:, first : first + count] = totals[:, :count]
+        for row in range(rows):
+            out[row, first : first + count] = totals[row, :count] * x_scales[row, 0]
     return out
 
 

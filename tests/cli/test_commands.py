@@ -77,11 +77,14 @@ def test_export_keeps_logits_and_licences(command, run):
     assert sorted(path.name for path in Path().iterdir()) == ["again", "folder", "model.gguf", "packed"]
 
 
-def test_bench_times_every_mode_and_a_16_row_step(command):
+def test_bench_times_every_mode_a_new_process_and_transformers(command):
     printed = command("bench", "model=tiny", "context=8", "new_tokens=3", "repeats=1")
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in printed.splitlines() if "|" in line][2:]
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in printed.splitlines() if "|" in line]
+    steps, runtimes = ([row for row in rows if len(row) == columns][2:] for columns in (5, 3))
     assert printed.startswith("Random weights")
-    assert {row[0] for row in rows} == {*MODES, "fused, no backoff"} and "16" in [row[1] for row in rows]
+    assert {row[0] for row in steps} == {*MODES, "fused, no backoff"} and "16" in [row[1] for row in steps]
+    assert [row[0].split(",")[0] for row in runtimes] == ["BitMTP", "Transformers"]
+    assert all(text in printed for text in ("Memory floor", "packed folder to its first token", "cache of 4,096"))
 
 
 @pytest.mark.parametrize(

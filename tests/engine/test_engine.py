@@ -18,7 +18,7 @@ from bitmtp.engine.transformer import Transformer
 from bitmtp.kernels.operands import Rows
 from tests.checkpoints import TERNARY_FORMS, VOCABULARY, bonsai
 from tests.engine import paper
-from tests.helpers import DEVICE, DEVICES, ON_GPU, ROOT, edit_json, questions, relative_error
+from tests.helpers import DEVICE, DEVICES, ON_GPU, ROOT, edit_json, needs_gpu, questions, relative_error
 
 LOSSLESS = ["spec", "fused", Mode(name="fused", lookahead=3), Mode(name="fused", lookahead=None, rows=64)]
 
@@ -61,6 +61,18 @@ def test_triton_kernels_decode_losslessly(run, tensor_core_sums):
     assert drafted.token_ids == plain.token_ids
     assert drafted.passes < plain.passes
     assert plain.token_ids[:4] == Engine.from_pretrained(run, "cpu").generate(prompt, "ar", 4).token_ids
+
+
+@needs_gpu
+def test_a_new_prompt_length_compiles_nothing(run, monkeypatch):
+    import triton
+
+    engine, compiled = Engine.from_pretrained(run), []
+    engine.generate([5, 6])
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **kernel: compiled.append(kernel["repr"]))
+    for length in (1, 17, 129, 257, 512, 513, 1000):  # the last also enlarges the cache
+        assert engine.generate([5] * length, max_new_tokens=9).decoded
+    assert compiled == []
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -117,7 +129,7 @@ def test_cap_and_stop_strings_cut_at_every_offset(engine, mode):
 
 def test_likelihoods_are_read_from_the_logits(engine):
     ids = random.Random(0).choices(range(3, 400), k=600)
-    logits = engine.logits(ids)[250:]  # over three chunks of prefill
+    logits = engine.logits(ids)[250:]  # over two chunks of prefill
     best, other = logits.argmax(-1).tolist(), ids[250:]
     expected = [float(logits.log_softmax(-1)[range(350), tokens].sum()) for tokens in (best, other)]
     values, greedy = zip(*engine.likelihoods(ids, [best, other]), strict=True)

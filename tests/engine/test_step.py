@@ -63,7 +63,7 @@ class ToyModel:
         cache[rows.sequences[:, None], rows.slots] = rows.tokens
         return rows, cache
 
-    def logits(self, rows, cache, prefill):
+    def logits(self, rows, cache, prefill, only_top=False):
         self.widths.append(rows.slots.shape[1])
         slots = torch.arange(cache.shape[1], device=self.device)
         sees = reference.visible(slots, *(x[..., None] for x in (rows.slots, rows.positions, rows.parents)))

@@ -8,14 +8,13 @@ from bitmtp.kernels.operands import EXCLUDED, Activations, Finish, Rows, Sampler
 from bitmtp.models.architecture import Architecture
 from bitmtp.models.model import new_quantization, pack_matrix
 from bitmtp.quant.activations import to_int8
-from tests.helpers import DEVICE, ON_GPU, relative_error, train_settings
+from tests.helpers import DEVICE, HALF, ON_GPU, chain_and_blocks, relative_error, train_settings
 
 triton = pytest.importorskip("bitmtp.kernels.triton")
 pytestmark = pytest.mark.usefixtures("tensor_core_sums")
 
 MODELS = ["bonsai-1.7b", "smollm2-135m", *(["bonsai-4b", "bonsai-8b", "bitnet-2b"] if ON_GPU else [])]
-HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter has no bfloat16 arithmetic
-WIDTHS = (1, 8, 15, 29, 64) if ON_GPU else (1, 15)
+WIDTHS = (1, 8, 15, 29, 64, 130) if ON_GPU else (1, 15)
 
 
 @pytest.fixture(params=MODELS)
@@ -72,17 +71,28 @@ def test_ternary_linear_is_right_and_the_same_at_every_width(model, name):
         assert relative_error(triton.linear(x, weight, True), reference.linear(x, weight, False)) < 1e-6
 
 
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_last_part_that_overhangs_counts_each_input_once(int8):
+    scheme = new_quantization(*smollm2())
+    weight = pack_matrix(randn(192, 19 * 64), scheme, DEVICE)  # in four parts of five groups
+    values = randn(3, 19 * 64)
+    x = Activations(*to_int8(values)) if int8 else Activations(values, None)
+    parts = triton.linear(x, weight, False)
+    assert len(parts) == 4 and relative_error(parts.sum(0), reference.linear(x, weight, False)[0]) < 1e-6
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, HALF])
 @pytest.mark.parametrize("ternary", [False, True])
 def test_linear_on_float_activations(ternary, dtype):
     scheme = new_quantization(*smollm2())
     weight = pack_matrix(randn(961, 576), scheme, DEVICE) if ternary else randn(961, 584, dtype=dtype)
-    x = Activations(randn(29, weight.shape[1], dtype=dtype), None)
+    x = Activations(randn(70, weight.shape[1], dtype=dtype), None)
     expected = x.values.double() @ (weight.unpack().dense() if ternary else weight).double().T
     for prefill in (True, False):
         widest = triton.linear(x, weight, prefill)
         assert relative_error(widest.sum(0), expected) < 1e-5
-    assert torch.equal(triton.linear(first_rows(x, 1), weight, False), widest[:, :1])
+    for width in (1, 29):
+        assert torch.equal(triton.linear(first_rows(x, width), weight, False), widest[:, :width])
 
 
 def smollm2():
@@ -112,16 +122,6 @@ def test_gate(model, activation, normed):
     for width in WIDTHS[:-1]:
         narrow = triton.gate(first_rows(x, width), weight, activation, finish, False)
         assert all(map(torch.equal, narrow, first_rows(widest, width)))
-
-
-def chain_and_blocks(cached):
-    """For each sequence: five chain rows, then blocks of three on the second and on the last of them."""
-    slots = torch.tensor(cached, device=DEVICE)[:, None] + torch.arange(11, device=DEVICE)
-    parents = slots[:, [0, 1, 2, 3, 4, 1, 1, 1, 4, 4, 4]].contiguous()
-    depths = torch.tensor([0, 0, 0, 0, 0, 1, 2, 3, 1, 2, 3], device=DEVICE)
-    return Rows(
-        torch.zeros_like(slots), slots, parents + depths, parents, torch.arange(len(cached), device=DEVICE).flip(0)
-    )
 
 
 def test_rotate(model):
@@ -157,6 +157,9 @@ def test_attention_has_the_same_bits_alone_and_in_a_wide_pass(model, cached):
     finish = Finish(None, 0.0, torch.float32)
     wide = triton.attend(queries, rows, cache, finish, False).values
     assert relative_error(wide, reference.attend(queries, rows, cache, finish, False).values) < 5e-3
+    if ON_GPU:  # a batch compiles to other code
+        batch = Rows(*(torch.cat([field] * 3) for field in rows))
+        assert torch.equal(triton.attend(torch.cat([queries] * 3), batch, cache, finish, False).values[-11:], wide)
     for row in range(5):
         alone = Rows(*(field[:, row : row + 1].clone() for field in rows[:4]), rows.sequences)
         assert torch.equal(triton.attend(queries[row : row + 1], alone, cache, finish, False).values[0], wide[row])

@@ -16,9 +16,9 @@ from bitmtp.kernels.triton.launch import launch, let_next_start, prefetch, wait_
 from bitmtp.kernels.triton.rowwise import empty_activations, finish_row, row_options
 
 SPLITS = 16
-LONGEST_CHUNK, MOST_CHUNK_BYTES = 64, 16384  # a tile of queries is as long as a chunk of keys
+LONGEST_CHUNK, MOST_CHUNK_BYTES = 64, 16384  # of keys, and of queries too
 NO_SCORE = tl.constexpr(EXCLUDED)
-AHEAD, TILE, LATE, STAGES = 2, 0, True, 1
+REGISTERS_IN_A_BATCH = 168  # a thread's: three programs a multiprocessor then hide each other's loads
 
 
 def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: bool) -> Activations:
@@ -28,10 +28,11 @@ def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: 
     means = queries.new_empty(count, splits, heads, size)
     log_weights = queries.new_empty(count, splits, heads, dtype=torch.float32)
     launch(
-        _attend_kernel, (batch * kv_heads, triton.cdiv(width * heads // kv_heads, TILE or chunk), splits),
+        _attend_kernel, (batch * kv_heads, triton.cdiv(width * heads // kv_heads, chunk), splits),
         queries, cache, rows.slots, rows.positions, rows.parents, rows.sequences, means, log_weights, width, capacity,
         SCALE=math.log2(math.e) / math.sqrt(size), HEADS=heads, KV_HEADS=kv_heads, SIZE=size,
-        TILE=TILE or chunk, CHUNK=chunk, SPLITS=splits, AHEAD=AHEAD, LATE=LATE, num_stages=STAGES,
+        CHUNK=chunk, SPLITS=splits, num_stages=3 if prefill else 1,  # its buffers would crowd out early kernels
+        maxnreg=REGISTERS_IN_A_BATCH if batch > 2 else None,
     )  # fmt: skip
     out = empty_activations(count, heads * size, finish, queries.device)
     launch(
@@ -46,6 +47,16 @@ def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: 
 def _bias(t: tl.tensor, slot: tl.tensor, before_block: tl.tensor, parent: tl.tensor) -> tl.tensor:
     """[queries, keys]: 0 where a row sees the slot `t`, as `Rows` describes."""
     return tl.where((t <= parent) | ((t <= slot) & (t > before_block)), 0.0, float("-inf"))
+
+
+@triton.jit
+def _prefetch_chunk(
+    keys: tl.tensor, values: tl.tensor, start: tl.tensor, end: tl.tensor, CHUNK: tl.constexpr, SIZE: tl.constexpr
+) -> None:
+    if start < end:
+        lines = tl.minimum(start * SIZE + tl.arange(0, CHUNK * SIZE // 64) * 64, end * SIZE - 1)
+        prefetch(keys + lines)
+        prefetch(values + lines)
 
 
 @triton.jit
@@ -66,49 +77,42 @@ def _attend_kernel(
     queries: tl.tensor, cache: tl.tensor, slots: tl.tensor, positions: tl.tensor, parents: tl.tensor,
     sequences: tl.tensor, means: tl.tensor, log_weights: tl.tensor, width: tl.tensor, capacity: tl.tensor,
     SCALE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
-    TILE: tl.constexpr, CHUNK: tl.constexpr, SPLITS: tl.constexpr, AHEAD: tl.constexpr, LATE: tl.constexpr,
-    EARLY: tl.constexpr,
+    CHUNK: tl.constexpr, SPLITS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    if not LATE:
-        let_next_start(EARLY)
     SHARING: tl.constexpr = HEADS // KV_HEADS
     sequence, kv_head, split = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS, tl.program_id(2)
-    query, d = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, SIZE)[None, :]
+    query, d = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)[:, None], tl.arange(0, SIZE)[None, :]
     row = sequence * width + tl.minimum(query // SHARING, width - 1)
     head = kv_head * SHARING + query % SHARING
     slot, parent = tl.load(slots + row).to(tl.int32), tl.load(parents + row).to(tl.int32)
     before_block = slot - (tl.load(positions + row).to(tl.int32) - parent)
     cached = tl.load(slots + sequence * width).to(tl.int32)
-    end = cached + tl.minimum(tl.cdiv((tl.program_id(1) + 1) * TILE, SHARING), width)
+    end = cached + tl.minimum(tl.cdiv((tl.program_id(1) + 1) * CHUNK, SHARING), width)
     keys = cache + (tl.load(sequences + sequence) * 2 * KV_HEADS + kv_head) * capacity * SIZE
     values = keys + capacity.to(tl.int64) * KV_HEADS * SIZE
     if split * CHUNK >= end:
         return
 
+    # The first chunk's keys from earlier passes arrive during the wait.
     t = split * CHUNK + tl.arange(0, CHUNK)
     at, old, new = t[:, None] * SIZE + d, t[:, None] < cached, (t[:, None] >= cached) & (t[:, None] < end)
     k, v = tl.load(keys + at, mask=old, other=0.0), tl.load(values + at, mask=old, other=0.0)
     bias = _bias(t[None, :], slot, before_block, parent)
     queries += (row * HEADS + head) * SIZE + d
     part, real = (row * SPLITS + split) * HEADS + head, query < width * SHARING
-    lines = tl.arange(0, CHUNK * SIZE // 64) * 64
-    for i in tl.static_range(1, AHEAD + 1):
-        if (split + i * SPLITS) * CHUNK < end:
-            prefetch(keys + tl.minimum((split + i * SPLITS) * CHUNK * SIZE + lines, end * SIZE - 1))
-            prefetch(values + tl.minimum((split + i * SPLITS) * CHUNK * SIZE + lines, end * SIZE - 1))
+    _prefetch_chunk(keys, values, (split + SPLITS) * CHUNK, end, CHUNK, SIZE)
     wait_for_inputs(EARLY)
-    let_next_start(EARLY)  # only now, or the next matmuls would land unevenly, around these large programs
+    let_next_start(EARLY)  # only now, or the next matmuls would pile up beside these large programs
 
     q, k, v = tl.load(queries), tl.load(keys + at, mask=new, other=k), tl.load(values + at, mask=new, other=v)
-    best, weight, total = _add_chunk(q, k, v, bias, tl.full((TILE, 1), NO_SCORE, tl.float32), 0.0, None, SCALE)
+    best, weight, total = _add_chunk(q, k, v, bias, tl.full((CHUNK, 1), NO_SCORE, tl.float32), 0.0, None, SCALE)
     for start in range((split + SPLITS) * CHUNK, end, SPLITS * CHUNK):
         t = start + tl.arange(0, CHUNK)
         at = t[:, None] * SIZE + d
         k = tl.load(keys + at, mask=t[:, None] < end, other=0.0)
         v = tl.load(values + at, mask=t[:, None] < end, other=0.0)
-        if AHEAD:
-            prefetch(keys + tl.minimum((start + AHEAD * SPLITS * CHUNK) * SIZE + lines, end * SIZE - 1))
-            prefetch(values + tl.minimum((start + AHEAD * SPLITS * CHUNK) * SIZE + lines, end * SIZE - 1))
+        if SPLITS > 1:
+            _prefetch_chunk(keys, values, start + SPLITS * CHUNK, end, CHUNK, SIZE)
         bias = _bias(t[None, :], slot, before_block, parent)
         best, weight, total = _add_chunk(q, k, v, bias, best, weight, total, SCALE)
     weight = tl.maximum(weight, 0.5)  # changes only a query that saw no key
@@ -142,8 +146,10 @@ def _merge_kernel(
         best = tl.maximum(best, parts[split][0])
     weight = tl.zeros((HEAD_BLOCK, 1), tl.float32)
     total = tl.zeros((HEAD_BLOCK, SIZE), tl.float32)
-    for split in tl.static_range(SPLITS):
-        share = tl.exp2(parts[split][0] - best)
-        weight += share
-        total += share * parts[split][1].to(tl.float32)
+    for pair in tl.static_range(0, SPLITS, 2):
+        if pair * CHUNK <= slot:
+            for i in tl.static_range(pair, min(pair + 2, SPLITS)):
+                share = tl.exp2(parts[i][0] - best)
+                weight += share
+                total += share * parts[i][1].to(tl.float32)
     finish_row(total * (1 / weight), gains, eps, out, out_scales, k, HEADS * SIZE)

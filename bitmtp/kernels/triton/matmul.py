@@ -8,15 +8,15 @@ import triton.language as tl
 from torch import Tensor
 
 from bitmtp.kernels.operands import Activations, Finish
-from bitmtp.kernels.triton.launch import INTERPRETED, launch, let_next_start, prefetch, wait_for_inputs
+from bitmtp.kernels.triton.launch import card, claim_shared_memory, launch, let_next_start, prefetch, wait_for_inputs
 from bitmtp.kernels.triton.rowwise import add_residual
-from bitmtp.kernels.triton.tiles import float_tiles, integer_tiles
+from bitmtp.kernels.triton.tiles import NARROW, choose_tiles
+from bitmtp.kernels.triton.unpacking import load_in_place, unpack
 from bitmtp.quant.packing import PackedMatrix, Weight
 from bitmtp.quant.screen import Screen
 
-DENSE_STEP = 128
-DENSE_STAGES = 3
-STAGES = 4
+DENSE_STEP_BYTES = 256  # of a row of inputs
+REGISTERS_FOR_THREE = 160  # a thread's, if three narrow programs and a small kernel are to share a multiprocessor
 
 
 def linear(x: Activations, weight: Weight | Screen, prefill: bool) -> Tensor:
@@ -28,34 +28,29 @@ def gate(x: Activations, weight: Weight, activation: str, finish: Finish, prefil
 
 
 def _multiply(x: Activations, weight: Weight | Screen, activation: str | None, prefill: bool) -> Tensor:
+    """Partial sums or, with an `activation`, one part of gated values."""
     rows, (outputs, inputs) = len(x.values), weight.shape
-    step = weight.group_size if isinstance(weight, PackedMatrix) else DENSE_STEP // (weight.codes if isinstance(weight, Screen) else weight).itemsize
-    steps, whole = triton.cdiv(inputs, step), prefill or activation is not None  # gating needs whole sums
-    if x.scales is None:
-        tiles = float_tiles(rows, outputs, steps, whole, prefill)
-    else:
-        tiles = integer_tiles(rows, outputs, steps, step, whole, prefill)
+    values, scales = (weight, None) if isinstance(weight, Tensor) else (weight.codes, weight.scales)
+    step = weight.group_size if isinstance(weight, PackedMatrix) else DENSE_STEP_BYTES // x.values.itemsize
+    tiles = choose_tiles(rows, outputs, triton.cdiv(inputs, step), x.scales is not None, bool(activation), prefill)
     out = x.values.new_empty(tiles.parts, rows, outputs // 2 if activation else outputs, dtype=torch.float32)
     grid = (triton.cdiv(outputs, tiles.outputs), tiles.parts, triton.cdiv(rows, tiles.rows))
     sizes: dict[str, Any] = {
         "OUT": outputs, "IN": inputs, "STEP": step, "SPAN": tiles.span, "TILE_OUT": tiles.outputs,
         "TILE_ROWS": tiles.rows, "ACTIVATION": activation, "num_warps": tiles.outputs // 16,
     }  # fmt: skip
-    if isinstance(weight, PackedMatrix):
-        # Three programs a multiprocessor, if there are that many.
-        crowded = tiles.preload and grid[0] * grid[1] * grid[2] > 264
-        launch(
-            _ternary_kernel, grid, *x, weight.codes, weight.scales, out, rows, **sizes,
-            SCALE_STRIDE=outputs if len(weight.scales) > 1 else 0, PRELOAD=tiles.preload,
-            num_stages=3 if x.scales is None else STAGES, maxnreg=CROWDED if crowded and tiles.rows <= 16 else None,
-        )  # fmt: skip
-    else:
-        values, scales = weight[:2] if isinstance(weight, Screen) else (weight, None)
-        launch(_dense_kernel, grid, x.values, values, scales, out, rows, **sizes, num_stages=DENSE_STAGES)
+    if not isinstance(weight, PackedMatrix):
+        launch(_dense_kernel, grid, x.values, values, scales, out, rows, **sizes)
+        return out
+    if tiles.preload and tiles.outputs == NARROW and tiles.rows <= 16 and tiles.span >= 15:
+        sizes["maxnreg"] = REGISTERS_FOR_THREE
+    # The matrix that narrows follows the largest, and would crowd into the few multiprocessors which that leaves.
+    spread = tiles.preload and tiles.alone and inputs > 2 * outputs and card().dependent_launch
+    launch(
+        _ternary_kernel, grid, *x, values, scales, out, rows, **sizes, early=tiles.preload, PRELOAD=tiles.preload,
+        SCALE_STRIDE=outputs if len(weight.scales) > 1 else 0, CLAIM=card().shared_memory // 2 if spread else 0,
+    )  # fmt: skip
     return out
-
-
-CROWDED = 160
 
 
 @triton.jit
@@ -84,49 +79,12 @@ def _store(
 
 
 @triton.jit
-def _load_in_place(addresses: tl.tensor) -> tl.tensor:
-    """Four bytes from each, straight to the thread that multiplies them.
-
-    `tl.load` would go by shared memory, and so wait for one group before it asks for the next.
-    """
-    words = addresses.to(tl.pointer_type(tl.int32))
-    if INTERPRETED:
-        word = tl.load(words)
-    else:
-        word = tl.inline_asm_elementwise("ld.global.b32 $0, [$1];", "=r,l", [words], tl.int32, is_pure=True, pack=1)
-    octets = _join4(word.to(tl.int8), (word >> 8).to(tl.int8), (word >> 16).to(tl.int8), (word >> 24).to(tl.int8))
-    return octets.reshape(word.shape[0], 4 * word.shape[1])
-
-
-@triton.jit
-def _join4(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
-    """Stack on a new last axis. It only renames registers."""
-    return tl.join(tl.join(a, c), tl.join(b, d)).reshape(a.shape[0], a.shape[1], 4)
-
-
-@triton.jit
-def _field(packed: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
-    """64 x the code in each byte's field INDEX."""
-    if INTERPRETED:
-        field = ((packed.to(tl.int32) << (6 - 2 * INDEX)) & 0xC0).to(tl.int8)
-    else:  # four bytes an instruction
-        shift = tl.full(packed.shape, 6 - 2 * INDEX, tl.int32)
-        field = tl.inline_asm_elementwise(
-            "{ .reg .b32 t; shl.b32 t, $1, $2; and.b32 $0, t, 0xC0C0C0C0; }",
-            "=r,r,r,r,r,r", [packed, shift], tl.int8, is_pure=True, pack=4,
-        )  # fmt: skip
-    return field
-
-
-@triton.jit
 def _add_group(total: tl.tensor, packed: tl.tensor, scales: tl.tensor, x: tl.tensor) -> tl.tensor:
-    fields = _join4(_field(packed, 0), _field(packed, 1), _field(packed, 2), _field(packed, 3))
-    codes = fields.permute(0, 2, 1).reshape(packed.shape[0], x.shape[0])
     # One dot a group: as four chained dots of 32, Triton 3.6 gives wrong sums on the H100.
     if x.dtype == tl.int8:
-        sums = tl.dot(codes, x, out_dtype=tl.int32).to(tl.float32)
+        sums = tl.dot(unpack(packed), x, out_dtype=tl.int32).to(tl.float32)
     else:
-        sums = tl.dot(codes.to(x.dtype), x, input_precision="ieee")
+        sums = tl.dot(unpack(packed).to(x.dtype), x, input_precision="ieee")
     return tl.fma(sums, scales.to(tl.float32)[:, None].broadcast_to(total.shape), total)
 
 
@@ -135,9 +93,10 @@ def _ternary_kernel(
     x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, scales: tl.tensor, out: tl.tensor, rows: tl.tensor,
     OUT: tl.constexpr, IN: tl.constexpr, STEP: tl.constexpr, SPAN: tl.constexpr, SCALE_STRIDE: tl.constexpr,
     TILE_OUT: tl.constexpr, TILE_ROWS: tl.constexpr, ACTIVATION: tl.constexpr, PRELOAD: tl.constexpr,
-    EARLY: tl.constexpr,
+    CLAIM: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(EARLY)
+    claim_shared_memory(CLAIM, out, rows)
     BYTES: tl.constexpr = STEP // 4
     # A last part that would overhang steps back, and gives the groups that it repeats a scale of zero.
     repeated = 0 if IN // STEP % SPAN == 0 else tl.maximum((tl.program_id(1) + 1) * SPAN - IN // STEP, 0)
@@ -155,7 +114,7 @@ def _ternary_kernel(
         inputs: tl.tuple = ()
         for g in tl.static_range(SPAN):
             group_scales = tl.load(scales + g * SCALE_STRIDE, mask=repeated <= g + 0 * output, other=0.0)
-            weights += ((_load_in_place(codes + 4 * tl.arange(0, BYTES // 4) + g * OUT * BYTES), group_scales),)
+            weights += ((load_in_place(codes + 4 * tl.arange(0, BYTES // 4) + g * OUT * BYTES), group_scales),)
     else:  # Triton's pipeline fetches the codes and inputs ahead, but not the scales
         prefetch(scales + tl.minimum(tl.arange(0, triton.next_power_of_2(SPAN)), SPAN - 1)[:, None] * SCALE_STRIDE)
         group_scales = tl.load(scales + repeated * SCALE_STRIDE)
@@ -167,7 +126,7 @@ def _ternary_kernel(
         for g in tl.static_range(SPAN):
             total = _add_group(total, weights[g][0], weights[g][1], inputs[g])
     else:
-        for g in range(repeated, SPAN):
+        for g in tl.range(repeated, SPAN, loop_unroll_factor=2 if SPAN >= 8 and x_scales is not None else 1):
             upcoming = tl.load(scales + tl.minimum(g + 1, SPAN - 1) * SCALE_STRIDE)
             packed = tl.load(codes + tl.arange(0, BYTES) + g * OUT * BYTES)
             total = _add_group(total, packed, group_scales, tl.load(x + g * STEP))

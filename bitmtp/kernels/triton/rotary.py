@@ -9,7 +9,6 @@ from bitmtp.kernels.triton.launch import launch, let_next_start, wait_for_inputs
 from bitmtp.kernels.triton.rowwise import sum_parts
 
 HEADS_A_PROGRAM = 8
-WARPS = 4
 
 
 def rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: Rows, cache: Tensor) -> Tensor:
@@ -21,7 +20,6 @@ def rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: 
         _rotate_kernel, (count, triton.cdiv(heads + stored_heads, HEADS_A_PROGRAM)), qkv, gains, angles, rows.slots,
         rows.positions, rows.sequences, queries, cache, count, rows.slots.shape[1], capacity, eps,
         PARTS=parts, HEADS=heads, KV_HEADS=stored_heads // 2, SIZE=size, BLOCK=HEADS_A_PROGRAM, maxnreg=128,
-        num_warps=WARPS,
     )  # fmt: skip
     return queries
 

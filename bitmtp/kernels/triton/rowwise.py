@@ -1,5 +1,7 @@
 """Operations in which one program holds a whole row, since a norm or an int8 scale needs all of it."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -12,7 +14,6 @@ from bitmtp.quant import activations
 INT8_MAX = tl.constexpr(activations.INT8_MAX)
 SMALLEST_RANGE = tl.constexpr(activations.SMALLEST_RANGE)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
-PER_WARP = 256
 
 
 def add_residual(hidden: Tensor, update: Tensor | None, finish: Finish) -> Activations:
@@ -30,9 +31,9 @@ def empty_activations(rows: int, size: int, finish: Finish, device: torch.device
     return Activations(torch.empty(rows, size, dtype=finish.dtype, device=device), scales)
 
 
-def row_options(size: int) -> dict[str, int]:
+def row_options(size: int) -> dict[str, Any]:
     """Unless told that registers are plentiful, the assembler saves them by loading a few values at a time."""
-    return {"num_warps": min(max(triton.next_power_of_2(size) // PER_WARP, 1), 16), "maxnreg": 128}
+    return {"num_warps": min(max(triton.next_power_of_2(size) // 256, 1), 16), "maxnreg": 128}
 
 
 @triton.jit

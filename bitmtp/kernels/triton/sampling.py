@@ -64,7 +64,7 @@ def _load_kept(logits: tl.tensor, floor: tl.tensor, VOCABULARY: tl.constexpr, CH
 @triton.jit
 def _so_far(cut: tl.tensor, shift: tl.tensor) -> tl.tensor:
     """The digits of the row's cut above this one."""
-    return tl.where(shift == 28, LOWEST_KEY, tl.load(cut + tl.program_id(0)))
+    return tl.load(cut + tl.program_id(0), mask=shift < 28, other=LOWEST_KEY)
 
 
 @triton.jit(do_not_specialize=["width", "shift"])
@@ -105,7 +105,7 @@ def _pick_kernel(
         parts *= tl.exp((best - tl.max(best)) / tl.load(temperature + row // width))
     above = tl.sum(parts, 0)
     if temperature is not None:  # only the first round sees the whole mass
-        enough = tl.where(shift == 28, enough * tl.max(above), tl.load(target + row))
+        enough = tl.load(target + row, mask=shift < 28, other=enough * tl.max(above))
     found = _so_far(cut, shift) ^ (tl.max(tl.where(above >= enough, digit, 0)) << shift)
     tl.debug_barrier()
     tl.store(target + row, enough)

@@ -129,5 +129,7 @@ def _refine_kernel(
     rivals = tl.where(might_win, tokens, VOCABULARY)
     token = tl.min(rivals)
     while token < VOCABULARY:
-        tl.store(rough + token, tl.sum(tl.load(head + token.to(tl.int64) * SIZE + k, mask=k < SIZE, other=0.0) * values))
+        tl.store(
+            rough + token, tl.sum(tl.load(head + token.to(tl.int64) * SIZE + k, mask=k < SIZE, other=0.0) * values)
+        )
         token = tl.min(tl.where(rivals > token, rivals, VOCABULARY))

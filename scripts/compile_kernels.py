@@ -1,0 +1,84 @@
+"""Compile a model's kernels for a card that is not here, and check them against its shared memory.
+
+python scripts/compile_kernels.py CARD MODEL [DTYPE]
+"""
+
+import sys
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import triton
+from hydra import compose, initialize_config_module
+from omegaconf import OmegaConf
+from triton.backends.compiler import GPUTarget
+
+from bitmtp import Engine
+from bitmtp.engine.modes import MODES, Mode
+from bitmtp.engine.passes import make_pass, make_rules
+from bitmtp.engine.runtime import Runtime
+from bitmtp.models.architecture import Architecture
+from bitmtp.models.model import Drafting, Model, new_quantization
+from bitmtp.models.source import ModelSettings
+from bitmtp.quant.packing import PackedMatrix, Weight
+
+# Generation, multiprocessors, and the KiB of shared memory that one program may have.
+CARDS = {"rtx3090": (86, 82, 99), "orin-nx": (87, 8, 163), "rtx4090": (89, 128, 99), "h100": (90, 132, 227)}
+DRAFTING = Drafting(block_size=8, mask_token_id=0)
+WIDTHS = [MODES["ar"], *(Mode(name="fused", lookahead=None, rows=rows) for rows in (16, 32, 64))]
+
+
+def hollow_model(name: str) -> Model:
+    """One layer at the named shape. Its weights are never read."""
+    with initialize_config_module("bitmtp.configs", version_base="1.3"):
+        config = compose("bench", [f"model={name}", "model.shape.num_hidden_layers=1"])
+    settings = ModelSettings.model_validate(OmegaConf.to_container(config.model, resolve=True))
+    architecture = Architecture.from_dict(settings.shape)
+    scheme = new_quantization(architecture, settings)
+
+    def weights(device: torch.device) -> Iterator[tuple[str, Weight]]:
+        for tensor, (rows, *columns) in architecture.shapes().items():
+            if scheme.covers(tensor):
+                groups, scale_dtype = columns[0] // scheme.group_size, getattr(torch, scheme.scale_dtype)
+                codes = torch.empty(groups, rows, scheme.group_size // 4, dtype=torch.int8)
+                yield tensor, PackedMatrix(codes, torch.empty(1 if scheme.per_tensor else groups, rows).to(scale_dtype))
+            else:
+                yield tensor, torch.empty(rows, *columns, dtype=torch.bfloat16)
+
+    return Model(architecture, scheme, DRAFTING, (), None, weights)
+
+
+def main(card: str, name: str, dtype: Any = "bfloat16") -> None:
+    generation, multiprocessors, limit = CARDS[card]
+    gpu = SimpleNamespace(major=generation // 10, minor=generation % 10, multi_processor_count=multiprocessors)
+    gpu.shared_memory_per_multiprocessor = (limit + 1) * 1024
+    driver = SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda device: 0)
+    driver.get_current_target = lambda: GPUTarget("cuda", generation, 32)
+    triton.runtime.driver.set_active(driver)
+    compiled = set()
+
+    def compile_only(kernel: triton.JITFunction, grid: Any) -> Any:
+        return lambda *arguments, **options: compiled.add(kernel.run(*arguments, grid=grid, warmup=True, **options))
+
+    with (
+        patch.object(triton.JITFunction, "__getitem__", compile_only),
+        patch.object(torch.cuda, "get_device_properties", return_value=gpu),
+    ):
+        engine = Engine(hollow_model(name), device="cpu", dtype=dtype, kernels="triton")
+        decoder = engine.decoder(1)
+        engine.logits([0])
+        for mode in WIDTHS:
+            sampled = (mode.rows == 16,) * 3
+            rules = make_rules(mode, DRAFTING)
+            make_pass(engine.transformer, decoder.cache, decoder.batch, rules, sampled, Runtime(graphs=False))()
+
+    largest = max(compiled, key=lambda kernel: kernel.metadata.shared)
+    size = largest.metadata.shared / 1024
+    print(f"{len(compiled)} kernels for sm_{generation}. {largest.name} takes the most: {size:.0f} of {limit} KiB")
+    sys.exit(size > limit)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

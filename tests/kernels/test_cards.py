@@ -1,0 +1,37 @@
+"""Cards and shapes that the kernels were not tuned on."""
+
+import os
+import subprocess
+import sys
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.helpers import ROOT
+
+tiles = pytest.importorskip("bitmtp.kernels.triton.tiles")
+launch = pytest.importorskip("bitmtp.kernels.triton.launch")
+
+
+@pytest.mark.parametrize(
+    ("card", "model", "generation"),
+    [("rtx3090", "bonsai-1.7b", 86), ("orin-nx", "bitnet-2b", 87), ("rtx4090", "bonsai-4b", 89)],
+)
+def test_kernels_compile_within_the_shared_memory_of_older_cards(card, model, generation):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TRITON_")}
+    command = [sys.executable, ROOT / "scripts/compile_kernels.py", card, model]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"kernels for sm_{generation}" in done.stdout
+
+
+@given(st.integers(4, 200), st.integers(1, 4096), st.integers(64, 300_000), st.integers(1, 250), st.booleans())
+def test_any_shape_on_any_card_gets_sound_tiles(multiprocessors, rows, outputs, steps, gated):
+    with patch.object(tiles, "card", return_value=launch.Card(multiprocessors, 0, False)):
+        narrowest, chosen = (tiles.choose_tiles(n, outputs, steps, True, gated, False) for n in (1, rows))
+    assert (chosen.span, chosen.parts) == (narrowest.span, narrowest.parts)
+    assert chosen.span * (chosen.parts - 1) < steps <= chosen.span * chosen.parts
+    assert chosen.parts == 1 or not gated
+    assert not chosen.preload or chosen.span * 128 * chosen.rows <= 99 * 1024  # its inputs, in shared memory

@@ -1,0 +1,46 @@
+"""The CPU kernels against their reference."""
+
+import pytest
+import torch
+
+from bitmtp.kernels import numba, reference
+from bitmtp.kernels.operands import Activations, Finish, Rows
+from bitmtp.quant.activations import to_int8
+from bitmtp.quant.packing import PackedMatrix
+from bitmtp.quant.ternary import Ternary
+from tests.helpers import chain_and_blocks, relative_error
+
+INT8, FLOAT = Finish(None, 0.0, torch.int8), Finish(None, 0.0, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "group", "scales"), [(2113, 128, (2113, 3)), (70, 64, (70, 6)), (640, 128, (1, 1))]
+)
+def test_ternary_linear_is_right_and_the_same_at_every_width(outputs, group, scales):
+    codes, x = torch.randint(-1, 2, (outputs, 384), dtype=torch.int8), Activations(*to_int8(torch.randn(13, 384)))
+    codes[0], codes[1], x.values[0], x.values[1] = 1, -1, 127, -127  # the largest sums that 16 bits must hold
+    weight = PackedMatrix.pack(Ternary(codes, torch.rand(scales).half()), group)
+    prepared = numba.prepare(weight, INT8)
+    wide = numba.linear(x, prepared, False)
+    assert relative_error(wide, reference.linear(x, weight, False)) < 1e-6
+    for rows in (slice(1), slice(3, 5), slice(2, 9), slice(12, 13)):
+        assert torch.equal(numba.linear(Activations(x.values[rows], x.scales[rows]), prepared, False), wide[:, rows])
+
+
+def test_dense_linear_is_right_and_the_same_at_every_width():
+    weight, x = torch.randn(333, 203), torch.randn(7, 203)
+    wide = numba.linear(Activations(x, None), weight, False)[0]
+    assert relative_error(wide, x.double() @ weight.double().T) < 1e-6
+    for row in range(7):
+        assert torch.equal(numba.linear(Activations(x[row : row + 1], None), weight, False)[0, 0], wide[row])
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(16, 8, 128), (9, 3, 64), (2, 2, 16)])
+def test_attention_is_right_and_the_same_alone(heads, kv_heads, size):
+    rows, queries = chain_and_blocks([0, 70], "cpu"), torch.randn(22, heads, size)
+    cache = torch.randn(2, 2 * kv_heads, 90, size)
+    wide = numba.attend(queries, rows, cache, FLOAT, False).values
+    assert relative_error(wide, reference.attend(queries, rows, cache, FLOAT, False).values) < 1e-6
+    for row in range(5):
+        alone = Rows(*(field[1:, row : row + 1] for field in rows[:4]), rows.sequences[1:])
+        assert torch.equal(numba.attend(queries[11 + row, None], alone, cache, FLOAT, False).values[0], wide[11 + row])
