@@ -1,7 +1,6 @@
 """Transformers at a model's shape, in bfloat16 with a static cache, which it compiles on a GPU."""
 
 import warnings
-from copy import deepcopy
 from statistics import median
 from time import perf_counter
 
@@ -17,7 +16,7 @@ WARM_UPS = 2  # one compiles, and one records CUDA Graphs
 def time_transformers(architecture: Architecture, device: torch.device, workload: Workload) -> tuple[float, float]:
     """Median seconds of a step and of a prompt's prefill, through `generate`, with random weights."""
     with device:
-        network = AutoModelForCausalLM.from_config(deepcopy(architecture.config), dtype=torch.bfloat16).eval()
+        network = AutoModelForCausalLM.from_config(architecture.family_config(), dtype=torch.bfloat16).eval()
     network.generation_config.eos_token_id = None
     prompts, sampling = torch.tensor(workload.prompts(architecture), device=device), workload.sampling
     options = {"do_sample": True, **sampling.model_dump(), "top_k": sampling.top_k or 0} if sampling.temperature else {}

@@ -79,7 +79,9 @@ def _run(kernel: Callable[..., np.ndarray], *arguments: Any) -> Tensor:
 
 
 @threaded
-def _ternary_product(x: np.ndarray, x_scales: np.ndarray, digits: np.ndarray, scales: np.ndarray, tile: int) -> np.ndarray:
+def _ternary_product(
+    x: np.ndarray, x_scales: np.ndarray, digits: np.ndarray, scales: np.ndarray, tile: int
+) -> np.ndarray:
     """A group's sum fits 16 bits, so it survives the overflows on the way.
 
     Digit f of a byte is (byte >> 2f) - 4 (byte >> 2f + 2). With that subtraction moved into the inputs, shifts

@@ -23,6 +23,12 @@ SUPPORTED: dict[str, tuple[Any, ...]] = {
     "partial_rotary_factor": (1,),
     "head_dim": (16, 32, 64, 128, 256),
 }
+# What the engine reads from a config, and would otherwise take from the defaults of its family's class.
+STATED = {
+    "vocab_size": int, "hidden_size": int, "intermediate_size": int, "num_hidden_layers": int,
+    "num_attention_heads": int, "num_key_value_heads": int, "max_position_embeddings": int, "rms_norm_eps": float,
+    "hidden_act": str, "tie_word_embeddings": bool, "rope_parameters": dict,
+}  # fmt: skip
 FINAL_NORM = "model.norm.weight"
 
 
@@ -35,13 +41,17 @@ class Architecture:
     config: PretrainedConfig
 
     @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Architecture":
+    def from_dict(cls, values: dict[str, Any], ours: bool = False) -> "Architecture":
         """Read the contents of a config.json, refusing whatever we would not compute as Transformers does."""
         if values.get("model_type") not in FAMILIES:
             raise BitMTPError(f"model_type {values.get('model_type')!r} is not one of {', '.join(FAMILIES)}")
         ignored = ("auto_map", "architectures", "quantization_config")
+        # Our own folders state it all, and importing that class takes seconds in some versions of Transformers.
+        whole = ours and all(isinstance(values.get(key), kind) for key, kind in STATED.items())
         try:
-            config = AutoConfig.for_model(**{key: value for key, value in values.items() if key not in ignored})
+            config = (PretrainedConfig if whole else AutoConfig.for_model)(
+                **{key: value for key, value in values.items() if key not in ignored}
+            )
         except Exception as error:  # Transformers' validators raise many kinds
             raise BitMTPError(f"the model's config is invalid: {one_line(error)}") from error
         architecture = cls(config)
@@ -53,6 +63,10 @@ class Architecture:
         if config.num_attention_heads % config.num_key_value_heads:
             raise BitMTPError("num_attention_heads is not a multiple of num_key_value_heads")
         return architecture
+
+    def family_config(self) -> PretrainedConfig:
+        """A copy in the class that Transformers' models take."""
+        return AutoConfig.for_model(**self.config.to_dict() | {"model_type": self.config.model_type})
 
     @property
     def head_size(self) -> int:

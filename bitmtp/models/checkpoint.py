@@ -47,7 +47,8 @@ class Checkpoint:
         try:
             marker = _read_marker(config.pop(MARKER_KEY), path) if MARKER_KEY in config else None
             drafting = marker.drafting if marker else authors_drafting(source, config)
-            architecture = Architecture.from_dict({k: v for k, v in config.items() if k not in AUTHORS_KEYS})
+            values = {key: value for key, value in config.items() if key not in AUTHORS_KEYS}
+            architecture = Architecture.from_dict(values, ours=marker is not None)
             packed = marker is not None and marker.storage == "packed"
             self.shards = Shards(source.folder, Packed.STEM if packed else "model")
             self.form: Form | None
@@ -118,7 +119,7 @@ def save_model(
 ) -> None:
     """Write a ternary model's folder, replacing `folder` only once the new one is whole."""
     marker = Marker(storage=storage, quantization=model.require_ternary(), drafting=model.drafting, origin=model.origin)
-    config = model.architecture.config
+    config = model.architecture.family_config()
     # Only float32 holds both the norms and the scales without rounding either.
     extra = {"architectures": [FAMILIES[config.model_type]], "dtype": "float32", MARKER_KEY: marker.model_dump()}
     with staged(folder) as draft:

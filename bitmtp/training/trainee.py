@@ -104,7 +104,9 @@ def from_checkpoint(
 
 def _network(architecture: Architecture, device: torch.device) -> PreTrainedModel:
     with device:
-        return AutoModelForCausalLM.from_config(architecture.config, dtype=torch.float32, attn_implementation="sdpa")
+        return AutoModelForCausalLM.from_config(
+            architecture.family_config(), dtype=torch.float32, attn_implementation="sdpa"
+        )
 
 
 def _drafting(objective: ObjectiveSettings, chat: Chat, earlier: Drafting | None) -> Drafting | None:

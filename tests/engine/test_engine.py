@@ -247,7 +247,9 @@ def test_each_part_of_the_runtime_can_be_turned_off(run, switch):
     assert drafted.token_ids == plain.token_ids and drafted.passes < plain.passes
 
 
-def test_the_engine_imports_without_the_training_stack():
-    heavy = "{'lightning', 'hydra', 'datasets', 'lm_eval', 'evalplus', 'wandb'}"
-    code = f"import sys; from bitmtp import Engine; assert not {heavy} & set(sys.modules)"
+def test_the_engine_runs_our_folders_without_the_training_stack(run):
+    heavy = "{'lightning', 'hydra', 'datasets', 'lm_eval', 'evalplus', 'wandb', 'transformers.models.qwen3'}"
+    code = (
+        f"import sys, bitmtp; bitmtp.Engine.from_pretrained('{run}').encode('a'); assert not {heavy} & {{*sys.modules}}"
+    )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
