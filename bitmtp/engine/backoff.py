@@ -2,14 +2,18 @@
 
 MOST_CREDIT, FIRST_CREDIT, CREDIT_AFTER_REST = 8.0, 4.0, 0.5
 SHORTEST_REST, LONGEST_REST = 16, 64  # passes
+CPU_OVERHEAD = 8  # the rows that cost a CPU as much as the rest of a pass
 
 
 class Backoff:
     """Counts tokens, not seconds, so that a request takes the same passes every time."""
 
-    def __init__(self, rows: int, on_gpu: bool) -> None:
-        """`rows` are those of a wide pass, over its whole batch."""
-        self._price = 0.25 if on_gpu and rows <= 16 else 0.5  # roughly its cost over a plain pass, in tokens
+    def __init__(self, rows: int, sequences: int, on_gpu: bool) -> None:
+        """`rows` are those of a wide pass, over all its sequences. Its price is what it costs over a plain one."""
+        if on_gpu:
+            self._price = 0.25 if rows <= 16 else 0.5  # in tokens, roughly
+        else:
+            self._price = (rows - sequences) / (CPU_OVERHEAD + sequences)
         self._credit, self._rest, self._next_rest = FIRST_CREDIT, 0, SHORTEST_REST
 
     @property

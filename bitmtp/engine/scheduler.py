@@ -46,7 +46,7 @@ def serve(
             place, job = free.pop(), waiting.popleft()
             seconds = _start(decoder, place, job, sampling)
             counted = counted + seconds if busy else job.started + seconds
-            busy[place], backoffs[place] = job, Backoff(rows, decoder.device.type == "cuda")
+            busy[place], backoffs[place] = job, Backoff(rows, size, decoder.device.type == "cuda")
         while len(queued) < in_flight:
             is_wide = 2 * sum(backoffs[place].resting for place in busy) <= len(busy)
             queued.append(((wide if is_wide else plain)(sorted(busy)), is_wide, busy.copy()))

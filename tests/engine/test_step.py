@@ -194,7 +194,7 @@ def test_failing_drafts_are_rested_and_tried_again():
 
 
 def test_a_request_is_not_blamed_for_the_plain_passes_that_its_batch_chose():
-    backoff = Backoff(rows=64, on_gpu=True)
+    backoff = Backoff(rows=64, sequences=8, on_gpu=True)
     for _ in range(100):
         backoff.record(wide=False, accepted=0)
         assert not backoff.resting

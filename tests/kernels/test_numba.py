@@ -1,14 +1,19 @@
 """The CPU kernels against their reference."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
 from bitmtp.kernels import numba, reference
+from bitmtp.kernels.numba import lanes
 from bitmtp.kernels.operands import Activations, Finish, Rows
 from bitmtp.quant.activations import to_int8
 from bitmtp.quant.packing import PackedMatrix
 from bitmtp.quant.ternary import Ternary
-from tests.helpers import chain_and_blocks, relative_error
+from tests.helpers import ROOT, chain_and_blocks, relative_error
 
 INT8, FLOAT = Finish(None, 0.0, torch.int8), Finish(None, 0.0, torch.float32)
 
@@ -16,7 +21,7 @@ INT8, FLOAT = Finish(None, 0.0, torch.int8), Finish(None, 0.0, torch.float32)
 @pytest.mark.parametrize(
     ("outputs", "group", "scales"), [(2113, 128, (2113, 3)), (70, 64, (70, 6)), (640, 128, (1, 1))]
 )
-def test_ternary_linear_is_right_and_the_same_at_every_width(outputs, group, scales):
+def test_ternary_linear_at_every_width(outputs, group, scales):
     codes, x = torch.randint(-1, 2, (outputs, 384), dtype=torch.int8), Activations(*to_int8(torch.randn(13, 384)))
     codes[0], codes[1], x.values[0], x.values[1] = 1, -1, 127, -127  # the largest sums that 16 bits must hold
     weight = PackedMatrix.pack(Ternary(codes, torch.rand(scales).half()), group)
@@ -27,7 +32,22 @@ def test_ternary_linear_is_right_and_the_same_at_every_width(outputs, group, sca
         assert torch.equal(numba.linear(Activations(x.values[rows], x.scales[rows]), prepared, False), wide[:, rows])
 
 
-def test_dense_linear_is_right_and_the_same_at_every_width():
+@pytest.mark.parametrize("features", ["+avx2", ""])
+def test_processors_with_fewer_instructions_are_right_too(features, tmp_path):
+    if features not in lanes.FEATURES:
+        pytest.skip(f"this processor has no {features}")
+    target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    code = "from tests.kernels.test_numba import *; test_ternary_linear_at_every_width(70, 128, (70, 3))"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | target, cwd=ROOT, check=True)
+
+
+def test_the_kernels_leave_pytorch_its_thread_count():
+    code = "from tests.kernels.test_numba import *; test_dense_linear_at_every_width()"
+    code += "; assert torch.get_num_threads() == 1"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"OMP_NUM_THREADS": "1"}, cwd=ROOT, check=True)
+
+
+def test_dense_linear_at_every_width():
     weight, x = torch.randn(333, 203), torch.randn(7, 203)
     wide = numba.linear(Activations(x, None), weight, False)[0]
     assert relative_error(wide, x.double() @ weight.double().T) < 1e-6
