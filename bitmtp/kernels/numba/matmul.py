@@ -40,13 +40,13 @@ def prepare(weight: Weight, finish: Finish) -> Weight | Strips:
 
 
 def linear(x: Activations, weight: Weight | Strips | Screen, prefill: bool) -> Tensor:
-    if isinstance(weight, Strips) and x.scales is not None:
-        by_group = x.values.unflatten(1, (weight.words.shape[1], -1)).transpose(0, 1)
-        out = run(_ternary_product, by_group, x.scales, weight.words, weight.scales)[:, : weight.outputs]
+    if isinstance(weight, Strips):
+        by_group = x._replace(values=x.values.unflatten(1, (weight.words.shape[1], -1)).transpose(0, 1))
+        out = run(_ternary_product, *by_group, weight.words, weight.scales)[:, : weight.outputs]
+    elif isinstance(weight, Screen):
+        out = run(_dense_product, x.values.float(), weight.codes) * weight.scales
     elif prefill or isinstance(weight, PackedMatrix) or x.values.dtype != torch.float32:
         return reference.linear(x, weight, prefill)
-    elif isinstance(weight, Screen):
-        out = run(_dense_product, x.values, weight.codes) * weight.scales
     else:
         out = run(_dense_product, x.values, weight)
     return out[None]

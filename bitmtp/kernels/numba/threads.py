@@ -1,6 +1,7 @@
 """Calling a threaded kernel on tensors."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numba
 import numpy as np
@@ -11,7 +12,7 @@ threaded = numba.njit(parallel=True, cache=True)
 threaded_in_any_order = numba.njit(parallel=True, cache=True, fastmath={"reassoc", "contract"})
 
 
-def run(kernel: Callable[..., np.ndarray], *tensors: Tensor) -> Tensor:
+def run(kernel: Callable[..., np.ndarray], *tensors: Any) -> Tensor:
     """On as many threads as PyTorch uses."""
     threads = torch.get_num_threads()
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))

@@ -31,7 +31,7 @@ def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: 
         _attend_kernel, (batch * kv_heads, triton.cdiv(width * heads // kv_heads, chunk), splits),
         queries, cache, rows.slots, rows.positions, rows.parents, rows.sequences, means, log_weights, width, capacity,
         SCALE=math.log2(math.e) / math.sqrt(size), HEADS=heads, KV_HEADS=kv_heads, SIZE=size,
-        CHUNK=chunk, SPLITS=splits, num_stages=3 if prefill else 1,  # its buffers would crowd out early kernels
+        CHUNK=chunk, SPLITS=splits, num_stages=3 if prefill else 1,  # in a pass, buffers would crowd out early kernels
         maxnreg=REGISTERS_IN_A_BATCH if batch > 2 else None,
     )  # fmt: skip
     out = empty_activations(count, heads * size, finish, queries.device)

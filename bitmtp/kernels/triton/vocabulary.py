@@ -110,6 +110,12 @@ def _top_of_row_kernel(
 
 
 @triton.jit
+def _exact_logit(head: tl.tensor, token: tl.tensor, values: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    k = tl.arange(0, values.shape[0])
+    return tl.sum(tl.load(head + token.to(tl.int64) * SIZE + k, mask=k < SIZE, other=0.0) * values)
+
+
+@triton.jit
 def _refine_kernel(
     rough: tl.tensor, leaders: tl.tensor, x: tl.tensor, head: tl.tensor, errors: tl.tensor,
     VOCABULARY: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
@@ -124,12 +130,10 @@ def _refine_kernel(
     leader = tl.load(leaders + row)
     logits = tl.load(rough + tokens, mask=tokens < VOCABULARY, other=float("-inf"))
     values = tl.load(x + row * SIZE + k, mask=k < SIZE, other=0.0).to(tl.float32)
-    floor = tl.sum(tl.load(head + leader * SIZE + k, mask=k < SIZE, other=0.0) * values)
+    floor = _exact_logit(head, leader, values, SIZE)
     might_win = (logits + tl.sqrt(tl.sum(values * values)) * error > floor) | (tokens == leader)
     rivals = tl.where(might_win, tokens, VOCABULARY)
     token = tl.min(rivals)
     while token < VOCABULARY:
-        tl.store(
-            rough + token, tl.sum(tl.load(head + token.to(tl.int64) * SIZE + k, mask=k < SIZE, other=0.0) * values)
-        )
+        tl.store(rough + token, _exact_logit(head, token, values, SIZE))
         token = tl.min(tl.where(rivals > token, rivals, VOCABULARY))
