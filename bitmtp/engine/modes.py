@@ -55,7 +55,7 @@ MODES = {
 def default_rows(on_gpu: bool, parameters: int, batch: int) -> int:
     """For each sequence. The measurements behind these are in docs/performance.md."""
     if not on_gpu:
-        return 8 if batch == 1 else 4
+        return 4 if batch > 1 else 12 if parameters < 1e7 else 8
     if batch == 1:
         return 32 if parameters > 6e9 else 16
     return 8 if batch <= 16 or parameters < 1e9 else 4
