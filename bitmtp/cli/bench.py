@@ -50,7 +50,7 @@ def run(settings: BenchSettings) -> None:
     engine = Engine(model, None, device, settings.dtype, runtime=settings.runtime)
     plain = _print_steps(engine, workload)
     if settings.cold_start:
-        _print_cold_start(engine, checkpoint, workload)
+        _print_cold_start(engine, checkpoint, workload, chosen.weights)
     del engine  # leaves its memory to the baseline
     times = {"BitMTP": (plain.step_seconds, plain.prefill_seconds)}
     if settings.baseline:
@@ -93,13 +93,13 @@ def _print_steps(engine: "Engine", workload: "Workload") -> "Timing":
     return timings[0]
 
 
-def _print_cold_start(engine: "Engine", checkpoint: "Checkpoint | None", workload: "Workload") -> None:
+def _print_cold_start(engine: "Engine", checkpoint: "Checkpoint | None", workload: "Workload", weights: str) -> None:
     from bitmtp.models.chat import Chat
     from bitmtp.models.checkpoint import save_model
 
     model, sampling = engine.model, workload.sampling.model_dump()
     prompt = workload.prompts(model.architecture)[0]
-    options = {"device": str(engine.device), "dtype": engine.dtype, "runtime": engine.runtime}
+    options = {"device": str(engine.device), "dtype": engine.dtype, "runtime": engine.runtime, "weights": weights}
     with TemporaryDirectory() as scratch:
         if checkpoint and not model.quantization:
             folder = checkpoint.source.folder

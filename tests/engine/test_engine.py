@@ -127,6 +127,14 @@ def test_cap_and_stop_strings_cut_at_every_offset(engine, mode):
         assert stream.generation.finish_reason == "stop"
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_prompt_of_several_chunks_has_the_logits_of_transformers(run, device):
+    engine = Engine.from_pretrained(run, device, dtype="float32", int8_activations=False)
+    ids = random.Random(0).choices(range(3, 400), k=1100)
+    expected = AutoModelForCausalLM.from_pretrained(run / "model")(torch.tensor([ids])).logits[0]
+    assert relative_error(engine.logits(ids), expected) < 1e-4
+
+
 def test_likelihoods_are_read_from_the_logits(engine):
     ids = random.Random(0).choices(range(3, 400), k=600)
     logits = engine.logits(ids)[250:]  # over two chunks of prefill

@@ -193,6 +193,15 @@ def test_failing_drafts_are_rested_and_tried_again():
     assert set(good.widths) == {8}
 
 
+@pytest.mark.parametrize(("sequences", "on_gpu", "rests"), [(32, True, False), (1, False, False), (32, False, True)])
+def test_a_draft_a_pass_does_not_pay_for_a_wide_batch_on_a_cpu(sequences, on_gpu, rests):
+    backoff, rested = Backoff(4 * sequences, sequences, on_gpu), False
+    for _ in range(10):
+        backoff.record(wide=True, accepted=1)
+        rested |= backoff.resting
+    assert rested == rests
+
+
 def test_a_request_is_not_blamed_for_the_plain_passes_that_its_batch_chose():
     backoff = Backoff(rows=64, sequences=8, on_gpu=True)
     for _ in range(100):

@@ -10,7 +10,7 @@ from bitmtp.models.source import locate
 from tests.checkpoints import QWEN3, TERNARY_FORMS, VOCABULARY, network, save, with_int8_inputs
 from tests.helpers import DEVICES, relative_error, train, write_records
 
-IDS = torch.randint(VOCABULARY, (1, 300), generator=torch.Generator().manual_seed(0))  # more than one prefill chunk
+IDS = torch.randint(VOCABULARY, (1, 300), generator=torch.Generator().manual_seed(0))
 CPU = torch.device("cpu")
 
 
