@@ -1,6 +1,6 @@
 """Compile a model's kernels for a card that is not here, and check them against its shared memory.
 
-python scripts/compile_kernels.py CARD MODEL [DTYPE]
+python scripts/compile_kernels.py CARD [OVERRIDE...], with the overrides of bitmtp-bench
 """
 
 import sys
@@ -30,11 +30,8 @@ DRAFTING = Drafting(block_size=8, mask_token_id=0)
 WIDTHS = [MODES["ar"], *(Mode(name="fused", lookahead=None, rows=rows) for rows in (16, 32, 64))]
 
 
-def hollow_model(name: str) -> Model:
-    """One layer at the named shape. Its weights are never read."""
-    with initialize_config_module("bitmtp.configs", version_base="1.3"):
-        config = compose("bench", [f"model={name}", "model.shape.num_hidden_layers=1"])
-    settings = ModelSettings.model_validate(OmegaConf.to_container(config.model, resolve=True))
+def hollow_model(settings: ModelSettings) -> Model:
+    """Its weights are never read."""
     architecture = Architecture.from_dict(settings.shape)
     scheme = new_quantization(architecture, settings)
 
@@ -50,7 +47,10 @@ def hollow_model(name: str) -> Model:
     return Model(architecture, scheme, DRAFTING, (), None, weights)
 
 
-def main(card: str, name: str, dtype: Any = "bfloat16") -> None:
+def main(card: str, *overrides: str) -> None:
+    with initialize_config_module("bitmtp.configs", version_base="1.3"):
+        config = compose("bench", [*overrides, "model.shape.num_hidden_layers=1"])
+    model = hollow_model(ModelSettings.model_validate(OmegaConf.to_container(config.model, resolve=True)))
     generation, multiprocessors, limit = CARDS[card]
     gpu = SimpleNamespace(major=generation // 10, minor=generation % 10, multi_processor_count=multiprocessors)
     gpu.shared_memory_per_multiprocessor = (limit + 1) * 1024
@@ -66,7 +66,7 @@ def main(card: str, name: str, dtype: Any = "bfloat16") -> None:
         patch.object(triton.JITFunction, "__getitem__", compile_only),
         patch.object(torch.cuda, "get_device_properties", return_value=gpu),
     ):
-        engine = Engine(hollow_model(name), device="cpu", dtype=dtype, kernels="triton")
+        engine = Engine(model, device="cpu", dtype=config.dtype or "bfloat16", kernels="triton")
         decoder = engine.decoder(1)
         engine.logits([0])
         for mode in WIDTHS:

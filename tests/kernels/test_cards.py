@@ -16,12 +16,17 @@ launch = pytest.importorskip("bitmtp.kernels.triton.launch")
 
 
 @pytest.mark.parametrize(
-    ("card", "model", "generation"),
-    [("rtx3090", "bonsai-1.7b", 86), ("orin-nx", "bitnet-2b", 87), ("rtx4090", "bonsai-4b", 89)],
+    ("arguments", "generation"),
+    [
+        ("rtx3090 model=bonsai-1.7b", 86),
+        ("rtx3090 model=bitnet-2b dtype=float32 model.int8_activations=false", 86),
+        ("orin-nx model=bitnet-2b", 87),
+        ("rtx4090 model=bonsai-4b", 89),
+    ],
 )
-def test_kernels_compile_within_the_shared_memory_of_older_cards(card, model, generation):
+def test_kernels_compile_within_the_shared_memory_of_older_cards(arguments, generation):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TRITON_")}
-    command = [sys.executable, ROOT / "scripts/compile_kernels.py", card, model]
+    command = [sys.executable, ROOT / "scripts/compile_kernels.py", *arguments.split()]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"kernels for sm_{generation}" in done.stdout

@@ -44,6 +44,8 @@ def _multiply(x: Activations, weight: Weight | Screen, activation: str | None, p
         return out
     if tiles.preload and tiles.outputs == NARROW and tiles.rows <= 16 and tiles.span >= 15:
         sizes["maxnreg"] = REGISTERS_FOR_THREE
+    if x.values.dtype == torch.float32 and card().shared_memory < 128 << 10:
+        sizes["num_stages"] = 2  # three would not fit
     # The matrix that narrows follows the largest, and would crowd into the few multiprocessors which that leaves.
     spread = tiles.preload and tiles.alone and inputs > 2 * outputs and card().dependent_launch
     launch(
