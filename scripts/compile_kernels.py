@@ -19,14 +19,15 @@ from bitmtp import Engine
 from bitmtp.engine.modes import MODES, Mode
 from bitmtp.engine.passes import make_pass, make_rules
 from bitmtp.engine.runtime import Runtime
+from bitmtp.evaluation.benchmark import DRAFTING
 from bitmtp.models.architecture import Architecture
-from bitmtp.models.model import Drafting, Model, new_quantization
+from bitmtp.models.forms import Packed
+from bitmtp.models.model import Model, new_quantization
 from bitmtp.models.source import ModelSettings
 from bitmtp.quant.packing import PackedMatrix, Weight
 
 # Generation, multiprocessors, and the KiB of shared memory that one program may have.
 CARDS = {"rtx3090": (86, 82, 99), "orin-nx": (87, 8, 163), "rtx4090": (89, 128, 99), "h100": (90, 132, 227)}
-DRAFTING = Drafting(block_size=8, mask_token_id=0)
 WIDTHS = [MODES["ar"], *(Mode(name="fused", lookahead=None, rows=rows) for rows in (16, 32, 64))]
 
 
@@ -34,15 +35,15 @@ def hollow_model(settings: ModelSettings) -> Model:
     """Its weights are never read."""
     architecture = Architecture.from_dict(settings.shape)
     scheme = new_quantization(architecture, settings)
+    scale_dtype = getattr(torch, scheme.scale_dtype)
 
     def weights(device: torch.device) -> Iterator[tuple[str, Weight]]:
-        for tensor, (rows, *columns) in architecture.shapes().items():
-            if scheme.covers(tensor):
-                groups, scale_dtype = columns[0] // scheme.group_size, getattr(torch, scheme.scale_dtype)
-                codes = torch.empty(groups, rows, scheme.group_size // 4, dtype=torch.int8)
-                yield tensor, PackedMatrix(codes, torch.empty(1 if scheme.per_tensor else groups, rows).to(scale_dtype))
+        for name, shape in architecture.shapes().items():
+            if scheme.covers(name):
+                [codes], [scales] = Packed(scheme).parts(name, shape).values()
+                yield name, PackedMatrix(torch.empty(codes, dtype=torch.int8), torch.empty(scales, dtype=scale_dtype))
             else:
-                yield tensor, torch.empty(rows, *columns, dtype=torch.bfloat16)
+                yield name, torch.empty(shape, dtype=torch.bfloat16)
 
     return Model(architecture, scheme, DRAFTING, (), None, weights)
 

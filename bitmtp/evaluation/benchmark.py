@@ -15,7 +15,7 @@ from bitmtp.engine.sampling import Sampling
 from bitmtp.models.architecture import Architecture
 from bitmtp.models.model import Drafting
 
-DRAFTING = Drafting(block_size=8, mask_token_id=0)  # any model is timed in every mode, though its drafts then fail
+DRAFTING = Drafting(block_size=8, mask_token_id=0)  # any model is timed in every mode, though greedy drafts then fail
 CASES = [
     *MODES.values(),
     *(Mode(name="fused, no backoff", lookahead=None, rows=n, backoff=False) for n in (8, 16, 32, 64)),
