@@ -10,7 +10,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, Any
 
+from filelock import FileLock, Timeout
+
 from bitmtp.errors import BitMTPError, one_line
+
+LOCK = ".lock"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -53,22 +57,44 @@ def staged(target: Path) -> Iterator[Path]:
         draft.replace(target)
 
 
+def remove_drafts(target: Path) -> None:
+    """What `staged` left when its process was killed."""
+    for scratch in target.parent.glob(f".{target.name}.*"):
+        shutil.rmtree(scratch)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps a second process out of a job's folder."""
+    try:
+        lock = FileLock(folder / LOCK).acquire(blocking=False)
+    except Timeout:
+        raise BitMTPError(f"another process is working in {folder}") from None
+    with lock:
+        yield
+
+
 def open_text(path: Path) -> IO[str]:
     """A user's file, which may be gzipped and may start with a byte-order mark."""
-    return (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig")
+    return (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig")
+
+
+def json_lines(file: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The objects of a JSON Lines file, each with its line number."""
+    for number, line in enumerate(file, 1):
+        if line.strip():
+            try:
+                record = json.loads(line)
+            except json.JSONDecodeError as error:
+                raise ValueError(f"line {number} is not JSON ({error.msg})") from None
+            if not isinstance(record, dict):
+                raise ValueError(f"line {number} is not a JSON object")
+            yield number, record
 
 
 def read_jsonl(path: Path) -> list[dict[str, Any]]:
-    """The objects of a JSON Lines file."""
-    records: list[dict[str, Any]] = []
-    number = 0
     try:
         with open_text(path) as file:
-            for number, line in enumerate(file, 1):  # noqa: B007
-                if line.strip():
-                    records.append(record := json.loads(line))
-                    if not isinstance(record, dict):
-                        raise ValueError("not a JSON object")
+            return [record for _, record in json_lines(file)]
     except (OSError, EOFError, ValueError, zlib.error) as error:
-        raise BitMTPError(f"cannot read {path} at line {max(number, 1)}: {one_line(error)}") from error
-    return records
+        raise BitMTPError(f"cannot read {path}: {one_line(error)}") from error

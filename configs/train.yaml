@@ -6,10 +6,13 @@ defaults:
   - trainer: default
   - logger: wandb
   - _self_
+  - experiment: null
 
 device: null # cpu, cuda or cuda:N; null takes a GPU if there is one
 seed: 0
-out: runs/train/${now:%Y-%m-%d_%H-%M-%S.%f}
+dry_run: false # true checks and tokenises the data, shows an example of each corpus, and trains nothing
+out: ${new_out} # left so, the newest unfinished run beside it with these settings is resumed instead
+new_out: runs/train/${now:%Y-%m-%d_%H-%M-%S.%f}
 
 hydra:
   help:

@@ -2,6 +2,7 @@ import os
 import sys
 from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when kernels are defined
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Transformers would compile its BitNet layers for minutes
+CACHE = TemporaryDirectory()
+os.environ["HF_DATASETS_CACHE"] = CACHE.name
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

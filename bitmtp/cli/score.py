@@ -6,8 +6,9 @@ from pathlib import Path
 from bitmtp.cli.command import quieten_libraries
 from bitmtp.cli.errors import plain_errors
 from bitmtp.errors import BitMTPError
-from bitmtp.evaluation.results import CONDITIONS, RESULTS, find_evaluations, locked, read_record
+from bitmtp.evaluation.results import CONDITIONS, RESULTS, find_evaluations, read_record
 from bitmtp.evaluation.task import build_task
+from bitmtp.files import locked
 
 
 def score_folder(folder: Path, data_dir: Path | None) -> str:

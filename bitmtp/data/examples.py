@@ -1,61 +1,126 @@
-"""From records to token ids, with the replies marked."""
+"""From records to token ids with the replies marked, on every core, in bounded memory."""
 
 import logging
-from collections import Counter
-from typing import Any
+import os
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain, islice
+from multiprocessing import get_context
 
-from datasets import Dataset, Features, List, Value
+import pyarrow as pa
+from tqdm import tqdm
 
-from bitmtp.data.records import conversation
+from bitmtp.data.cache import SCHEMA, Examples, Notes, cache_key, cached
+from bitmtp.data.conversations import Unusable, conversation
+from bitmtp.data.formats import Record
+from bitmtp.data.records import Records
+from bitmtp.data.settings import Columns
 from bitmtp.errors import BitMTPError
 from bitmtp.models.chat import Chat
 
 log = logging.getLogger(__name__)
-FEATURES = Features(ids=List(Value("int32")), in_reply=List(Value("bool")), fault=Value("string"))
+BATCH = 1000  # records
+MOST_WORKERS = 32  # one process reads for them all
+MANY_TURNS = 16
+Batch = list[tuple[int, Record]]
+Encoded = tuple[pa.RecordBatch, list[tuple[int, str]]]  # the usable examples, and the others' numbers and faults
 
 
-def tokenize(records: Dataset, chat: Chat, max_length: int) -> Dataset:
-    """Usable examples, with the columns `ids` and `in_reply`. The others are counted and reported."""
-    examples = records.map(
-        _example,
-        fn_kwargs={"chat": chat, "max_length": max_length},
-        remove_columns=records.column_names,
-        features=FEATURES,
-        load_from_cache_file=False,
-        desc="Tokenising",
-    )
-    faults = examples["fault"][:]
-    report = "; ".join(
-        f"{count} {fault} (first: record {faults.index(fault) + 1})"
-        for fault, count in Counter(faults).items()
-        if fault
-    )
-    usable = [index for index, fault in enumerate(faults) if not fault]
-    if not usable:
-        raise BitMTPError(f"the data has no usable record: {report}")
-    if report:
-        log.warning(f"Dropped {len(faults) - len(usable)} of {len(faults)} records: {report}")
-    return examples.select(usable).with_format("numpy", columns=["ids", "in_reply"])
+def tokenize(records: Records, chat: Chat, max_length: int) -> Examples:
+    """The usable examples. The others are counted and reported."""
+    corpus = records.corpus
+    key = cache_key(records.version, corpus.columns, corpus.limit, chat.fingerprint(), max_length)
+    examples, faults = cached(key, partial(_batches, records, Encoder(chat, corpus.columns, max_length)))
+    report = "; ".join(f"{count:,} {fault} (first: {records.unit} {first})" for fault, (count, first) in faults.items())
+    if examples is None:
+        found = f": {report}. The first has the columns {list(next(iter(records))[1])}" if faults else ""
+        raise BitMTPError(f"{corpus} has no usable records{found}")
+    if dropped := sum(count for count, _ in faults.values()):
+        log.warning(f"Dropped {dropped:,} of {dropped + len(examples.table):,} records of {corpus}: {report}")
+    return examples
 
 
-def _example(record: dict[str, Any], chat: Chat, max_length: int) -> dict[str, Any]:
-    def unusable(fault: str) -> dict[str, Any]:
-        return {"ids": [], "in_reply": [], "fault": fault}
+def texts(records: Records, most: int) -> Iterator[str]:
+    """What a new tokenizer should learn from."""
+    for _, record in islice(records, most):
+        try:
+            messages = conversation(record, records.corpus.columns).with_tools_as_text().messages
+            yield from [message[key].encode().decode() for message in messages for key in ("role", "content")]
+        except (Unusable, UnicodeError):  # `tokenize` reports it
+            continue
 
-    messages = conversation(record)
-    if not messages:
-        return unusable("with a message that lacks text or a known role")
-    if not any(message["role"] == "assistant" and message["content"].strip() for message in messages):
-        return unusable("without a reply")
-    try:
-        ids, in_reply = chat.encode_conversation(messages)
-    except BitMTPError as error:
-        return unusable(f"where {error}")
-    if not any(in_reply[1:]):
-        return unusable("without a reply")
-    length = len(ids) - in_reply[::-1].index(True)  # what follows the last reply teaches nothing
-    if ids[length - 1] not in chat.eos_ids:
-        return unusable("where the chat template does not end the reply with an EOS token")
-    if length > max_length:  # a cut reply would teach the model not to end its turn
-        return unusable(f"longer than {max_length} tokens")
-    return {"ids": ids[:length], "in_reply": in_reply[:length], "fault": ""}
+
+class Encoder:
+    def __init__(self, chat: Chat, columns: Columns, max_length: int) -> None:
+        self.chat, self.columns, self.max_length = chat, columns, max_length
+        self.knows_tools = "tool_calls" in str(chat.tokenizer.chat_template)
+
+    def __call__(self, batch: Batch) -> Encoded:
+        examples, faults = [], []
+        for number, record in batch:
+            try:
+                examples.append(self._example(record))
+            except Unusable as fault:
+                faults.append((number, str(fault)))
+        return pa.RecordBatch.from_pylist(examples, SCHEMA), faults
+
+    def _example(self, record: Record) -> Record:
+        found = conversation(record, self.columns)
+        messages, tools = found if self.knows_tools else found.with_tools_as_text()
+        too_long = Unusable(f"longer than {self.max_length} tokens")  # cut short, it would teach not to end a turn
+        try:
+            # Marking the replies renders the conversation once for each of them.
+            if len(messages) > MANY_TURNS and self._least_length(messages) > self.max_length:
+                raise too_long
+            ids, in_reply = self.chat.encode_conversation(messages, tools=tools)
+        except Unusable:
+            raise
+        except BitMTPError as error:
+            raise Unusable(f"where {error}") from None
+        except TypeError:  # how the tokenizer refuses half of a surrogate pair
+            raise Unusable("with broken Unicode") from None
+        if not any(in_reply[1:]):
+            raise Unusable("without a reply")
+        length = len(ids) - in_reply[::-1].index(True)  # what follows the last reply teaches nothing
+        if ids[length - 1] not in self.chat.eos_ids:
+            raise Unusable("where the chat template does not end the reply with an EOS token")
+        if length > self.max_length:
+            raise too_long
+        return {"ids": ids[:length], "in_reply": in_reply[:length]}
+
+    def _least_length(self, messages: list[Record]) -> int:
+        last_reply = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
+        return sum(1 + len(self.chat.backend.encode(message["content"])) for message in messages[:last_reply])
+
+
+def _batches(records: Records, encoder: Encoder, faults: Notes) -> Iterator[pa.RecordBatch]:
+    with tqdm(desc=f"Tokenising {records.corpus}", unit=" records", delay=2, mininterval=1) as bar:
+        for examples, unusable in _encoded(iter(records), encoder):
+            for number, fault in unusable:
+                faults.setdefault(fault, [0, number])[0] += 1
+            bar.update(len(examples) + len(unusable))
+            yield examples
+
+
+def _encoded(records: Iterator[tuple[int, Record]], encoder: Encoder) -> Iterator[Encoded]:
+    batches = iter(lambda: list(islice(records, BATCH)), [])
+    workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
+    first = list(islice(batches, workers))
+    if len(first) < 2:
+        yield from map(encoder, chain(first, batches))
+        return
+    # Forked workers inherit the encoder. `imap` reads ahead only as far as its pipe holds.
+    with get_context("fork").Pool(len(first), _adopt, [encoder]) as pool:
+        yield from pool.imap(_encode, chain(first, batches))
+
+
+def _adopt(encoder: Encoder) -> None:
+    global _encoder
+    _encoder = encoder
+
+
+def _encode(batch: Batch) -> Encoded:
+    return _encoder(batch)
+
+
+_encoder: Encoder

@@ -1,14 +1,52 @@
 """The `data` config group: see configs/data/default.yaml."""
 
-from pydantic import PositiveInt
+from typing import Annotated, Self
+
+from pydantic import Field, PositiveInt, model_validator
 
 from bitmtp.schema import Schema
 
 EMBEDDED = "embedded"
 
 
-class DataSettings(Schema):
-    path: str | None
+class Columns(Schema):
+    """The user's names for the parts of a record."""
+
+    messages: str | None = None
+    prompt: str | None = None
+    reply: str | None = None
+    system: str | None = None
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if bool(self.prompt) != bool(self.reply) or (self.messages and self.prompt):
+            raise ValueError("data.columns takes either messages, or both prompt and reply")
+        return self
+
+
+class Corpus(Schema):
+    """One file or Hub data set."""
+
+    path: str
     name: str | None
     split: str
+    columns: Columns
+    limit: PositiveInt | None
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.name})" if self.name else self.path
+
+
+class DataSettings(Schema):
+    path: str | Annotated[list[str | dict[str, object]], Field(min_length=1)] | None
+    name: str | None
+    split: str
+    columns: Columns
+    limit: PositiveInt | None
     max_length: PositiveInt
+
+    def corpora(self) -> list[Corpus]:
+        """What an entry of a mixture leaves out, it takes from the settings beside `path`."""
+        shared = self.model_dump(exclude={"max_length"})
+        entries = self.path if isinstance(self.path, list) else [self.path]
+        return [Corpus(**shared | (entry if isinstance(entry, dict) else {"path": entry})) for entry in entries]

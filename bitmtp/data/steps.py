@@ -7,25 +7,31 @@ from typing import NamedTuple
 import numpy as np
 from datasets import Dataset
 
-from bitmtp.data.rows import TrainingRows, draw_anchors, example_rows, pack
+from bitmtp.data.packing import MicroBatch, Packing
+from bitmtp.data.rows import draw_anchors, example_rows
 from bitmtp.models.model import Drafting
+
+IDLE = np.zeros((5, 1), dtype=np.int64)  # a row of no weight, for a rank that must keep in step with the others
 
 
 class StepData(NamedTuple):
-    micro_batches: list[TrainingRows]
-    rows: int  # without padding
+    micro_batches: list[MicroBatch]  # this rank's
+    rows: int  # over all ranks, without padding
+    targets: int  # over all ranks: what the summed loss is divided by
 
 
 @dataclass(frozen=True)
 class Steps:
-    """A step's data depends on the seed and the step's number alone, so a run can resume anywhere."""
+    """A step's examples depend on the seed and its number alone, so a run can resume anywhere, on any ranks."""
 
     examples: Dataset
     drafting: Drafting | None
     coverage: float
     batch_size: int
-    micro_batch_rows: int
+    packing: Packing
     seed: int
+    rank: int = 0
+    ranks: int = 1
 
     def __getitem__(self, step: int) -> StepData:
         count = len(self.examples)
@@ -38,7 +44,9 @@ class Steps:
             if self.drafting:
                 anchors = draw_anchors(in_reply, self.drafting.block_size / self.coverage, rng)
             examples.append(example_rows(ids, in_reply, self.drafting, anchors))
-        return StepData(pack(examples, self.micro_batch_rows), sum(rows.shape[1] for rows in examples))
+        groups = self.packing.share_out(examples, self.ranks)[self.rank :: self.ranks]
+        weights = np.concatenate([rows[2] for rows in examples])
+        return StepData([self.packing.pack(group or [IDLE]) for group in groups], len(weights), int(weights.sum()))
 
 
 @lru_cache(maxsize=2)

@@ -6,14 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from bitmtp.errors import AlreadyDone, BitMTPError
 from bitmtp.evaluation.task import Sample
-from bitmtp.files import check_version, read_json, require_unused, staged, write_json
+from bitmtp.files import check_version, locked, read_json, require_unused, staged, write_json
 
 FORMAT_VERSION = 2
-CONDITIONS, SAMPLES, RESULTS, LOCK = "evaluation.json", "samples.jsonl", "results.json", ".lock"
+CONDITIONS, SAMPLES, RESULTS = "evaluation.json", "samples.jsonl", "results.json"
 # Version 1 had no evaluation.json, ran greedily at batch 1, and did not record the rest.
 VERSION_1_LACKS = {
     "batch_size": 1,
@@ -42,17 +40,6 @@ def claimed(folder: Path, conditions: dict[str, Any]) -> Iterator[None]:
         if differing := ", ".join(key for key in conditions if held.get(key) != conditions[key]):
             raise BitMTPError(f"{folder} already holds an evaluation with another {differing}; choose another out=")
         write_json(folder / CONDITIONS, conditions)
-        yield
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Two processes in one folder would count samples twice."""
-    try:
-        lock = FileLock(folder / LOCK).acquire(blocking=False)
-    except Timeout:
-        raise BitMTPError(f"another process is working in {folder}") from None
-    with lock:
         yield
 
 

@@ -69,6 +69,10 @@ class Chat:
         """In characters."""
         return max(map(len, self.backend.get_vocab()))
 
+    def fingerprint(self) -> list[object]:
+        """All that decides a conversation's ids."""
+        return [self.backend.to_str(), self.tokenizer.chat_template, self.tokenizer.special_tokens_map, self.eos_ids]
+
     def spare_token(self) -> int:
         """The id of a special token that conversations do not use. If there is none, the vocabulary gains one."""
         in_use = [*self.eos_ids, self.tokenizer.bos_token_id]
@@ -94,23 +98,24 @@ class Chat:
         return self.encode_conversation(messages, await_reply=True)[0]
 
     def encode_conversation(
-        self, messages: Sequence[Message], await_reply: bool = False
+        self, messages: Sequence[Message], await_reply: bool = False, tools: list[dict[str, Any]] | None = None
     ) -> tuple[list[int], list[bool]]:
         """Token ids, and which of them are a reply or its end-of-turn token.
 
         Replies are tokenised apart from their headers, as they are when the model generates them.
+        A message with `weight` 0 is not counted as a reply.
         """
-        text = self._render(messages, await_reply)
+        text = self._render(messages, await_reply, tools)
         ids: list[int] = []
         in_reply: list[bool] = []
         done = 0
         for index, message in enumerate(messages):
             if message["role"] == "assistant":
-                other = self._render([*messages[:index], STAND_IN, *messages[index + 1 :]], await_reply)
+                other = self._render([*messages[:index], STAND_IN, *messages[index + 1 :]], await_reply, tools)
                 start, end = self._reply_span(text, other)
                 header, reply = self._ids(text[done:start]), self._ids(text[start:end])
                 ids += header + reply
-                in_reply += [False] * len(header) + [True] * len(reply)
+                in_reply += [False] * len(header) + [message.get("weight") != 0] * len(reply)
                 done = end
         rest = self._ids(text[done:])
         opened = self._opened(ids + rest)
@@ -123,13 +128,15 @@ class Chat:
         end_of_turn = re.match(self._end_of_turn, after)
         return start, len(text) - len(after) + (end_of_turn.end() if end_of_turn else 0)
 
-    def _render(self, messages: Sequence[Message], await_reply: bool) -> str:
+    def _render(self, messages: Sequence[Message], await_reply: bool, tools: list[dict[str, Any]] | None) -> str:
         if not self.tokenizer.chat_template:
             raise BitMTPError("this model's tokenizer has no chat template")
         if not all(isinstance(message, dict) and "role" in message for message in messages):
             raise BitMTPError("a chat message is a mapping with a role and content")
         try:
-            return self.tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=await_reply)
+            return self.tokenizer.apply_chat_template(
+                list(messages), tools, tokenize=False, add_generation_prompt=await_reply
+            )
         except Exception as error:  # a template is a program, and may raise anything
             raise BitMTPError(f"the chat template refuses these messages: {one_line(error)}") from error
 

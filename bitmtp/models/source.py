@@ -28,6 +28,7 @@ class ModelSettings(Schema):
     shape: dict[str, Any] | None
     quantization: dict[str, Any]
     default_data: dict[str, Any] | None
+    default_trainer: dict[str, Any] | None
 
 
 class Source(NamedTuple):

@@ -1,125 +1,128 @@
 """A training run, from settings to a finished folder."""
 
+import gc
 import logging
-import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
-from datasets import Dataset
-from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import Logger
+from lightning.fabric import Fabric
 
-from bitmtp.data.examples import tokenize
-from bitmtp.data.records import conversation, load_records
-from bitmtp.data.settings import EMBEDDED, DataSettings
+from bitmtp.data.cache import Examples, cache_key
+from bitmtp.data.examples import texts, tokenize
+from bitmtp.data.packing import Packing
+from bitmtp.data.preview import CLOSE, OPEN, marked
+from bitmtp.data.records import open_records
 from bitmtp.data.steps import Steps
 from bitmtp.devices import describe_device, pick_device
+from bitmtp.errors import BitMTPError
 from bitmtp.models.checkpoint import Checkpoint
 from bitmtp.models.source import MODEL_FOLDER, Source
-from bitmtp.training.callbacks import Checkpoints, Metrics
+from bitmtp.training.learner import Learner
 from bitmtp.training.loggers import open_loggers
-from bitmtp.training.module import Schedule, TernaryModule
-from bitmtp.training.resume import read_progress
-from bitmtp.training.runs import RESUME, record_run
-from bitmtp.training.settings import TrainerSettings, TrainSettings
-from bitmtp.training.trainee import Trainee, from_checkpoint, from_scratch
+from bitmtp.training.loop import fit
+from bitmtp.training.plan import make_plan
+from bitmtp.training.ranks import launch
+from bitmtp.training.regenerate import regenerate
+from bitmtp.training.runs import claimed, record_run
+from bitmtp.training.schedule import Schedule, make_schedule
+from bitmtp.training.settings import TrainSettings
+from bitmtp.training.start import Start, from_checkpoint, from_scratch
 
 log = logging.getLogger(__name__)
 TOKENIZER_RECORDS = 100_000
-EMBEDDED_EPOCHS = 3
-LARGE_MODEL = 500e6  # parameters, from which activations are recomputed by default
 
 
-def train(settings: TrainSettings, source: Source | None) -> None:
-    """Train from `source`, or from random weights. An unfinished run in `settings.out` is resumed."""
-    device, options = pick_device(settings.device), settings.trainer
-    torch.manual_seed(settings.seed)
+class Prepared(NamedTuple):
+    start: Start
+    parts: list[Examples]  # one for each corpus
+    data_version: str
+    schedule: Schedule
+
+
+def train(settings: TrainSettings, source: Source | None, set_up_process: Callable[[], None]) -> None:
+    """Train from `source`, or from random weights. An unfinished run with these settings is resumed."""
+    settings, device = settings.with_recipe(), pick_device(settings.device)
+    if settings.dry_run:
+        return _show(settings, prepare(settings, source))
+    launch(partial(_train_on_rank, settings, source, set_up_process), settings.trainer, device)
+
+
+def prepare(settings: TrainSettings, source: Source | None) -> Prepared:
+    """All that can be checked before weights are read or the run's folder is touched."""
     checkpoint = Checkpoint(source, settings.model.weights, settings.model.int8_activations) if source else None
-    data = _chosen_data(settings)
-    records = load_records(data)
+    corpora = [open_records(corpus) for corpus in settings.data.corpora()]
     if checkpoint:
-        trainee = from_checkpoint(checkpoint, settings.model, settings.objective, options.latent_spread, device)
+        start = from_checkpoint(checkpoint, settings.model, settings.objective)
     else:
-        sample = records.take(min(len(records), TOKENIZER_RECORDS))
-        texts = (message[key] for record in sample for message in conversation(record) for key in ("role", "content"))
-        trainee = from_scratch(settings.model, settings.objective, texts, device)
-    examples = tokenize(records, trainee.chat, min(data.max_length, trainee.network.config.max_position_embeddings))
+        sample = (text for records in corpora for text in texts(records, TOKENIZER_RECORDS // len(corpora)))
+        start = from_scratch(settings.model, settings.objective, sample)
+    max_length = min(settings.data.max_length, start.architecture.context)
+    parts = [tokenize(records, start.chat, max_length) for records in corpora]
+    schedule = make_schedule(settings.trainer, start, sum(len(part.table) for part in parts))
+    return Prepared(start, parts, cache_key(*(records.version for records in corpora)), schedule)
 
-    epochs = options.epochs or (EMBEDDED_EPOCHS if data.path == EMBEDDED else 1)
-    schedule = _schedule(options, trainee, math.ceil(epochs * len(examples) / options.batch_size))
-    parameters = trainee.network.num_parameters()
-    if options.gradient_checkpointing or (options.gradient_checkpointing is None and parameters > LARGE_MODEL):
-        trainee.network.gradient_checkpointing_enable({"use_reentrant": False})
-    log.info(
-        f"Training {parameters / 1e6:,.1f}M parameters from {trainee.start} weights on {describe_device(device)}: "
-        f"{schedule.steps:,} steps of {options.batch_size} examples out of {len(examples):,} from {data.path}, "
-        f"at a learning rate of {schedule.peak:.2g}"
-    )
 
-    facts = {"steps": schedule.steps, "learning_rate": schedule.peak, "examples": len(examples)}
-    record_run(settings, finished=False, **facts)
-    with open_loggers(settings) as loggers:
-        metrics = _fit(settings, trainee, examples, schedule, device, loggers)
-    record_run(settings, finished=True, **facts, metrics=metrics)
+def _train_on_rank(
+    settings: TrainSettings, source: Source | None, set_up_process: Callable[[], None], fabric: Fabric
+) -> None:
+    set_up_process()
+    if not fabric.is_global_zero:
+        logging.getLogger("bitmtp").setLevel(logging.ERROR)
+    prepared = start, parts, data_version, schedule = prepare(settings, source)
+    examples = Examples.join(parts)
+    plan = make_plan(settings, start.architecture, fabric.device, fabric.world_size)
+    plan = replace(fabric.broadcast(plan), device=fabric.device)  # all ranks must cut a step alike
+    facts = {
+        "steps": schedule.steps,
+        "learning_rate": schedule.peak,
+        "examples": len(examples.table),
+        "data_version": data_version,
+    }
+    with ExitStack() as stack:
+        out = stack.enter_context(claimed(settings, data_version)) if fabric.is_global_zero else None
+        settings, loggers = settings.model_copy(update={"out": fabric.broadcast(out)}), []
+        if fabric.is_global_zero:
+            record_run(settings, finished=False, **facts)
+            loggers = stack.enter_context(open_loggers(settings))
+        ranks = f" x {fabric.world_size} ({settings.trainer.strategy})" * (settings.trainer.strategy != "single")
+        log.info(f"Training {_summary(settings, prepared)}, on {describe_device(fabric.device)}{ranks}")
+        if start.checkpoint and settings.objective.regenerate:
+            examples = regenerate(examples, start.checkpoint, settings, fabric)
+        gc.collect()  # an engine, or a sweep's last job, may still hold the card's memory
+        packing = Packing(plan.rows, plan.sparse, start.block_size)
+        steps = Steps(
+            examples.table, start.drafting, settings.objective.coverage, schedule.batch_size, packing, settings.seed,
+            fabric.global_rank, fabric.world_size,
+        )  # fmt: skip
+        if plan.compile:
+            log.info(f"Compiling, for up to a minute or two. A micro-batch has at most {plan.rows:,} rows")
+        try:
+            metrics = fit(Learner(start, settings, plan, fabric), steps, schedule, settings, loggers)
+        except torch.OutOfMemoryError:
+            raise BitMTPError(
+                f"the GPU ran out of memory: set trainer.micro_batch_rows below {plan.rows}, "
+                "trainer.gradient_checkpointing=true or a lower data.max_length, or use trainer=fsdp on more GPUs"
+            ) from None
+        if fabric.is_global_zero:
+            record_run(settings, finished=True, **facts, metrics=metrics)
     log.info(f"Saved {settings.out / MODEL_FOLDER}")
 
 
-def _chosen_data(settings: TrainSettings) -> DataSettings:
-    if settings.data.path:
-        return settings.data
-    default = settings.model.default_data if settings.model.path else None
-    return settings.data.model_copy(update=default or {"path": EMBEDDED})
-
-
-def _schedule(options: TrainerSettings, trainee: Trainee, steps_for_epochs: int) -> Schedule:
-    steps = steps_for_epochs if options.max_steps is None else options.max_steps
-    # A ternary model is fine-tuned as in the paper. Other starts have all their codes yet to learn.
-    usual = {"ternary": 2e-5, "float": 5e-4, "random": 0.3 / trainee.network.config.hidden_size}
-    decays = options.schedule == "linear" if options.schedule else trainee.start != "ternary"
-    return Schedule(steps, options.learning_rate or usual[trainee.start], round(options.warmup * steps), decays)
-
-
-def _fit(
-    settings: TrainSettings,
-    trainee: Trainee,
-    examples: Dataset,
-    schedule: Schedule,
-    device: torch.device,
-    loggers: list[Logger],
-) -> dict[str, float]:
-    options, done = settings.trainer, 0
-    if progress := read_progress(settings.out):
-        trainee.network.load_state_dict(progress.latents)
-        done = progress.step
-        log.info(f"Resuming after step {done:,}")
-    if done == schedule.steps:
-        trainee.save(settings.out / MODEL_FOLDER)
-        return {}
-
-    metrics = Metrics(trainee, options.log_every)
-    trainer = Trainer(
-        accelerator=device.type,
-        devices=[device.index] if device.type == "cuda" else 1,
-        max_steps=schedule.steps,
-        logger=loggers,
-        callbacks=[metrics, Checkpoints(trainee, settings.out, options.checkpoint_every, options.keep_latents)],
-        enable_checkpointing=False,
-        enable_model_summary=False,
-        enable_progress_bar=False,
-        log_every_n_steps=1,
+def _summary(settings: TrainSettings, prepared: Prepared) -> str:
+    start, parts, _, schedule = prepared
+    data = f"{len(parts)} corpora" if len(parts) > 1 else settings.data.corpora()[0]
+    return (
+        f"{start.architecture.parameters / 1e6:,.1f}M parameters from {start.kind} weights: {schedule.steps:,} steps "
+        f"of {schedule.batch_size} examples out of {sum(len(part.table) for part in parts):,} from {data}, "
+        f"at a learning rate of {schedule.peak:.2g}"
     )
-    steps = Steps(
-        examples,
-        trainee.drafting,
-        settings.objective.coverage,
-        options.batch_size,
-        options.micro_batch_rows,
-        settings.seed,
-    )
-    loader = (steps[step] for step in range(done, schedule.steps))
-    trainer.fit(
-        TernaryModule(trainee, options, schedule),
-        loader,
-        ckpt_path=settings.out / RESUME if done else None,
-        weights_only=True,
-    )
-    return metrics.latest
+
+
+def _show(settings: TrainSettings, prepared: Prepared) -> None:
+    log.info(f"A dry run. It would train {_summary(settings, prepared)}. Supervised tokens are in {OPEN} {CLOSE}.")
+    for corpus, part in zip(settings.data.corpora(), prepared.parts, strict=True):
+        log.info(f"\nThe first of {len(part.table):,} examples from {corpus}:\n{marked(part, 0, prepared.start.chat)}")

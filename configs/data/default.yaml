@@ -1,4 +1,12 @@
-path: null # a JSON, JSONL or Parquet file, a Hub id, or `embedded`; null takes the model's default_data
+# A JSON, JSONL, CSV or Parquet file, a Hub id, `embedded`, or a list of them; null takes the model's default_data.
+# An entry of a list may be a mapping, with its own path, name, split, columns and limit.
+path: null
 name: null # a Hub data set's config
 split: train # and its split
+columns: # for a layout that is not recognised: messages, or prompt and reply
+  messages: null
+  prompt: null
+  reply: null
+  system: null
+limit: null # only the first records of each
 max_length: 4096 # tokens; longer examples are dropped and counted

@@ -8,3 +8,4 @@ quantization: # for random and float starts; a ternary model keeps its own
   group_size: null # 128 where it divides the model's widths, else 64
   embedding: null # whether the embedding and the head are ternary too
 default_data: null # what to fine-tune on without data.path; null is the embedded task
+default_trainer: null # what goes with that data, for the trainer settings that are null

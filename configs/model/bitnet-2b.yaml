@@ -1,7 +1,7 @@
-defaults: [base, _self_]
+defaults: [base, /mixture@default_data: paper, _self_]
 
 path: microsoft/bitnet-b1.58-2B-4T
-default_data: { path: HuggingFaceTB/smoltalk, name: all }
+default_trainer: { batch_size: 256, clip: 1000.0 }
 quantization:
   rule: absmean
 shape:

@@ -1,7 +1,7 @@
-defaults: [base, _self_]
+defaults: [base, /mixture@default_data: paper, _self_]
 
 path: prism-ml/Ternary-Bonsai-1.7B-unpacked
-default_data: { path: HuggingFaceTB/smoltalk, name: all }
+default_trainer: { batch_size: 256, clip: 1000.0 }
 shape:
   model_type: qwen3
   vocab_size: 151669

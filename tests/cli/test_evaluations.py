@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from bitmtp import Engine
-from bitmtp.evaluation.results import locked, read_samples
+from bitmtp.evaluation.results import read_samples
+from bitmtp.files import locked
 from tests.checkpoints import bonsai
 from tests.evaluation.stand_ins import write_tasks
 from tests.helpers import ROOT, files_under, task, train

@@ -63,7 +63,7 @@ def test_files_as_people_save_them_give_the_same_items(name):
 def test_missing_and_damaged_files_are_named(name, tmp_path):
     with pytest.raises(BitMTPError, match=r"has neither \S+\.jsonl\.gz"):
         task(name).items(None, tmp_path)
-    for tail, complaint in (('{"other": 1}\n', "record .* lacks"), ('{"cut": ', r"\.jsonl at line")):
+    for tail, complaint in (('{"other": 1}\n', "record .* lacks"), ('{"cut": ', r"\.jsonl: line \d+ is not JSON")):
         folder = write_tasks(f"data{len(tail)}")
         for path in folder.glob("*.jsonl"):
             path.write_text(path.read_text() + tail)

@@ -1,0 +1,59 @@
+"""Examples kept on disk, beside the `datasets` library's own cache, and read through a memory map."""
+
+import json
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import datasets
+import pyarrow as pa
+import xxhash
+from filelock import FileLock
+
+from bitmtp.files import read_json, remove_drafts, staged, write_json
+
+SCHEMA = pa.schema({"ids": pa.list_(pa.int32()), "in_reply": pa.list_(pa.bool_())})
+EXAMPLES, NOTES = "examples.arrow", "notes.json"
+MAKERS = ("data/conversations.py", "data/examples.py", "data/formats.py", "data/stories.py", "models/chat.py")
+Notes = dict[str, Any]
+
+
+class Examples(NamedTuple):
+    table: datasets.Dataset  # SCHEMA's columns, as NumPy arrays
+    key: str  # changes with the content
+
+    @classmethod
+    def join(cls, parts: list["Examples"]) -> "Examples":
+        table = datasets.concatenate_datasets([part.table for part in parts])
+        return cls(table, cache_key(*(part.key for part in parts)))
+
+
+def cache_key(*inputs: object) -> str:
+    return xxhash.xxh128_hexdigest(json.dumps(inputs, default=str).encode())
+
+
+def cached(key: str, make: Callable[[Notes], Iterable[pa.RecordBatch]]) -> tuple[Examples | None, Notes]:
+    """What `make` yields, if anything, and what it notes. Of several ranks that ask, one makes it and the rest wait."""
+    folder = Path(datasets.config.HF_DATASETS_CACHE, "bitmtp", f"{key}-{_code_version()}")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.is_dir():
+            remove_drafts(folder)
+            with staged(folder) as draft:
+                draft.mkdir()
+                notes: Notes = {}
+                with pa.ipc.new_stream(draft / EXAMPLES, SCHEMA) as writer:
+                    for batch in make(notes):
+                        if len(batch):
+                            writer.write(batch)
+                write_json(draft / NOTES, notes)
+    table = datasets.Dataset.from_file(str(folder / EXAMPLES))
+    return Examples(table.with_format("numpy"), key) if len(table) else None, read_json(folder / NOTES)
+
+
+@cache
+def _code_version() -> str:
+    """An upgrade, or a researcher's edit, must not be answered with stale examples."""
+    package = Path(__file__).parents[1]
+    return cache_key(*((package / name).read_bytes() for name in MAKERS))[:8]

@@ -1,0 +1,42 @@
+"""FSDP2, and tensors that may or may not be sharded by it."""
+
+import torch
+from torch import Tensor
+from torch.distributed import get_world_size
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from bitmtp.training.network import Network
+
+
+def shard(network: Network, device: torch.device) -> None:
+    """Each rank keeps some rows of every tensor, and gathers a layer when it runs."""
+    mesh = init_device_mesh(device.type, (get_world_size(),))
+    policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
+    for module in (*network.model.layers, network):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    """The whole tensor on the first rank, in host memory if it was sharded. Every rank must call this."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    full = tensor.full_tensor()
+    return full.cpu() if tensor.device_mesh.get_rank() == 0 else torch.empty(0)
+
+
+def placed_like(target: Tensor, tensor: Tensor) -> Tensor:
+    """A copy of a whole tensor, on the target's device and sharded as it is."""
+    tensor = tensor.to(target.device, copy=True)
+    if isinstance(target, DTensor):
+        return distribute_tensor(tensor, target.device_mesh, target.placements, src_data_rank=None)
+    return tensor

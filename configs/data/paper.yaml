@@ -1,0 +1,1 @@
+defaults: [default, /mixture@_here_: paper, _self_]

@@ -1,0 +1,4 @@
+# Every rank holds the whole model, and gradients are averaged once a step.
+defaults: [default, _self_]
+
+strategy: ddp

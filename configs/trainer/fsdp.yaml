@@ -1,0 +1,4 @@
+# Weights, latents, gradients and optimiser state are sharded over the ranks (FSDP2).
+defaults: [default, _self_]
+
+strategy: fsdp

@@ -1,0 +1,177 @@
+"""Every means to speed keeps the gradients of the simple form."""
+
+import numpy as np
+import pytest
+import torch
+from lightning.fabric import Fabric
+from torch.nn.attention.flex_attention import create_block_mask
+
+from bitmtp import Engine
+from bitmtp.data.packing import Packing
+from bitmtp.data.rows import draw_anchors, example_rows
+from bitmtp.data.steps import StepData
+from bitmtp.data.stories import stories
+from bitmtp.models.checkpoint import Checkpoint
+from bitmtp.models.model import Drafting
+from bitmtp.models.source import locate
+from bitmtp.training import objective
+from bitmtp.training.attention import block_mask, dense_mask
+from bitmtp.training.learner import Learner
+from bitmtp.training.plan import make_plan
+from bitmtp.training.start import from_checkpoint, from_scratch
+from tests.helpers import DEVICE, DEVICES, ON_GPU, relative_error, train_settings
+from tests.training.simple import Simple
+
+BITNET = "model.shape.model_type=bitnet", "+model.shape.hidden_act=relu2", "model.quantization.rule=absmean"
+UNTIED_LLAMA = "model.shape.model_type=llama", "model.shape.tie_word_embeddings=false", "model.shape.vocab_size=333"
+
+
+def learner_for(run, *overrides, device="cpu"):
+    settings = train_settings(*overrides).with_recipe()
+    if run:
+        checkpoint = Checkpoint(locate(run), int8_activations=settings.model.int8_activations)
+        start = from_checkpoint(checkpoint, settings.model, settings.objective)
+    else:
+        start = from_scratch(settings.model, settings.objective, [story.solution for story in stories("test")])
+    fabric = Fabric(accelerator=device, devices=1)
+    return Learner(start, settings, make_plan(settings, start.architecture, fabric.device, 1), fabric)
+
+
+def some_examples(start, count):
+    """Ids, the length of the prompt, and anchors, of which the last has its block cut short."""
+    for story in stories("test")[:count]:
+        messages = [{"role": "user", "content": story.question}, {"role": "assistant", "content": story.solution}]
+        ids, in_reply = start.chat.encode_conversation(messages)
+        prompt = in_reply.index(True)
+        yield ids[:-1], prompt, [prompt - 1, prompt + 4, len(ids) - 6] if start.drafting else []
+
+
+def step_data(learner, examples):
+    packing = Packing(learner.plan.rows, learner.plan.sparse, learner.start.block_size)
+    rows = [
+        example_rows(np.array(ids), np.arange(len(ids)) >= prompt, learner.start.drafting, np.array(anchors, dtype=int))
+        for ids, prompt, anchors in examples
+    ]
+    return StepData([packing.pack(group) for group in packing.share_out(rows, 1)], 0, sum(r[2].sum() for r in rows))
+
+
+def joined(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def check_gradients(learner, count=3):
+    """After one update, so that rounded weights must have followed their latents, and have left the frozen ones."""
+    start, settings, latents = learner.start, learner.objective.settings, learner.latents
+    examples = list(some_examples(start, count))
+    first = {name: latent.clone() for name, latent in latents.tensors.items()}
+
+    def simple_gradient(dtype):
+        frozen = Simple(start, first, dtype) if settings.hold else None
+        return Simple(start, latents.tensors, dtype).gradient(examples, settings, frozen)
+
+    learner.update(3e-3, learner.find_gradient(step_data(learner, examples))[1])
+    _, norm = learner.find_gradient(step_data(learner, examples))
+    expected, tolerance = simple_gradient(torch.float32), 1e-4
+    if start.scheme.int8_activations or learner.plan.dtype == torch.bfloat16:  # the bound is the oracle's own noise
+        tolerance = 2 * relative_error(joined(simple_gradient(torch.bfloat16).values()), joined(expected.values()))
+    assert relative_error(joined(latents.gradients), joined(expected.values())) < tolerance < 0.3
+    assert all(relative_error(latents.tensors[name].grad, expected[name]) < 10 * tolerance for name in expected)
+    assert norm == pytest.approx(float(joined(expected.values()).norm()), rel=tolerance)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "objective=sft",
+        "objective=mtp",
+        "objective=mtp model.int8_activations=true",
+        "objective=mtp trainer.micro_batch_rows=1",
+        "objective=mtp trainer.gradient_checkpointing=true",
+        "objective=distill objective.hold=3",
+        "objective=distill objective.hold=0 trainer.micro_batch_rows=150",
+        "objective=distill objective.own_drafts=false",
+    ],
+)
+def test_packing_chunks_and_rounding_once_keep_the_gradients(run, overrides, device, monkeypatch):
+    monkeypatch.setattr(objective, "CHUNK_LOGITS", 512 * 20)
+    check_gradients(learner_for(run, "model.int8_activations=false", *overrides.split(), device=device))
+
+
+@pytest.mark.parametrize("shape", [BITNET, UNTIED_LLAMA])
+def test_so_they_do_in_the_other_families(shape):
+    check_gradients(learner_for(None, "model.int8_activations=false", *shape))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    ["objective=distill model.int8_activations=false"]
+    + ON_GPU * ["objective=mtp", "objective=mtp model.int8_activations=false trainer.gradient_checkpointing=true"],
+)
+def test_compiling_keeps_the_gradients(run, overrides, monkeypatch):
+    """On a GPU, this is also FlexAttention."""
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE")
+    learner = learner_for(
+        run, "trainer.compile=true", "trainer.micro_batch_rows=700", *overrides.split(), device=DEVICE
+    )
+    check_gradients(learner, 13 if ON_GPU else 3)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def test_the_optimiser_is_adamw_on_clipped_gradients(run):
+    learner = learner_for(run, "trainer.clip=0.01")
+    data, latents = step_data(learner, list(some_examples(learner.start, 2))), learner.latents
+    copies = [latent.clone() for latent in latents.tensors.values()]
+    groups = [{"params": [copy], "weight_decay": 0.1 * (copy.dim() == 2)} for copy in copies]
+    plain = torch.optim.AdamW(groups, 1e-2, (0.9, 0.95), foreach=False)
+    for _ in range(3):
+        _, norm = learner.find_gradient(data)
+        for copy, gradient in zip(copies, latents.gradients, strict=True):
+            copy.grad = gradient.clone()
+        assert torch.nn.utils.clip_grad_norm_(copies, 0.01) > 0.01
+        plain.step()
+        learner.update(1e-2, norm)
+    assert relative_error(joined(latents.tensors.values()), joined(copies)) < 1e-5
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_block_mask_is_the_one_that_pytorch_derives_from_the_dense_one(seed):
+    rng, examples = np.random.default_rng(seed), []
+    for length in rng.integers(3, 600, 4):
+        in_reply = np.arange(length) >= rng.integers(1, length)
+        drafting = Drafting(block_size=8, mask_token_id=1)
+        examples.append(example_rows(np.arange(length), in_reply, drafting, draw_anchors(in_reply, 6, rng)))
+    rows = Packing(10_000, True, 8).pack(examples).sequences
+    dense, ours, index = dense_mask(rows)[0, 0], block_mask(rows), torch.arange(rows.tokens.shape[1])
+    expected = create_block_mask(lambda b, h, row, key: dense[row, key], 1, 1, *dense.shape, device="cpu")
+    assert torch.equal(ours.mask_mod(0, 0, index[:, None], index), dense) and ours.shape == expected.shape
+    assert torch.equal(ours.to_dense(), expected.to_dense())
+    assert (ours.full_kv_num_blocks <= expected.full_kv_num_blocks).all()
+    for row, count in enumerate(ours.full_kv_num_blocks[0, 0]):
+        tiles = dense.unflatten(0, (-1, 128))[row].unflatten(1, (-1, 128))
+        assert tiles[:, ours.full_kv_indices[0, 0, row, :count]].all()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("int8", [False, True])
+@torch.no_grad()
+def test_the_engine_gives_the_training_logits_of_clean_and_mask_rows(run, int8, device):
+    learner = learner_for(run, f"model.int8_activations={int8}")
+    for name, weight in learner.start.checkpoint.model.weights(torch.device("cpu")):
+        if learner.start.scheme.covers(name):  # the device that trained it may have rounded a scale the other way
+            learner.network.get_parameter(name).copy_(weight.unpack().dense())
+    ((ids, prompt, anchors),) = some_examples(learner.start, 1)
+    (batch,) = step_data(learner, [(ids, prompt, anchors[:2])]).micro_batches
+
+    def training_logits():
+        rows = torch.cat([batch.next_tokens.rows.flatten(), batch.drafts.rows.flatten()])
+        return learner.network(batch.sequences).of(rows).logits()
+
+    engine = Engine.from_pretrained(run, device, int8_activations=int8, dtype=None if int8 else "float32")
+    masks, expected = [learner.start.drafting.mask_token_id] * 7, training_logits()
+    clean = engine.logits(ids[:-1])[prompt - 1 :]
+    blocks = torch.cat([engine.logits(ids[: anchor + 1] + masks)[-7:] for anchor in anchors[:2]])
+    with torch.autocast("cpu", torch.bfloat16):  # with int8 rounding, the bound is the oracle's own noise
+        tolerance = relative_error(training_logits(), expected) * 1.2 if int8 else 1e-4
+    assert relative_error(clean, expected[: len(clean)]) < tolerance
+    assert relative_error(blocks, expected[len(clean) :]) < tolerance
