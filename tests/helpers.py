@@ -53,6 +53,10 @@ def write_records(path="records.jsonl", count=24):
     return path
 
 
+def quick(*overrides):
+    return train(f"data.path={write_records()}", "trainer.batch_size=8", "device=cpu", *overrides)
+
+
 def questions(count):
     return [[{"role": "user", "content": story.question}] for story in stories("test")[:count]]
 

@@ -19,6 +19,7 @@ EXCHANGES = (
     ("prompt", "response"),
     ("input", "output"),
 )
+FIRST_KEYS = ("type", "name", "description")
 ROLES = {
     "system": "system", "developer": "system",
     "user": "user", "human": "user",
@@ -91,7 +92,7 @@ def _exchange(fields: Record, asked: str, answered: str) -> list[Any]:
         history = _parsed(fields.get("history"))
         pairs = [pair for pair in history if isinstance(pair, list)] if isinstance(history, list) else []
         turns = [{"role": r, "content": text} for p in pairs for r, text in zip(("user", "gpt"), p, strict=False)]
-        turns.append({"role": "user", "content": "\n\n".join(filter(None, [_text(prompt), extra]))})
+        turns.append({"role": "user", "content": "\n\n".join(filter(str.strip, [_text(prompt), extra]))})
     return turns + (reply if _are_messages(reply) else [{"role": "assistant", "content": reply}])
 
 
@@ -118,7 +119,7 @@ def _message(turn: Any) -> Message:
 
 def _tool_call(call: Any) -> Record:
     function = call.get("function", call) if isinstance(call, dict) else None
-    if isinstance(function, dict) and isinstance(function.get("name"), str):
+    if isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]:
         arguments = _parsed(function.get("arguments") or {})
         if isinstance(arguments, dict):
             return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
@@ -126,7 +127,15 @@ def _tool_call(call: Any) -> Record:
 
 
 def _as_function(tool: Record) -> Record:
-    return tool if "function" in tool else {"type": "function", "function": tool}
+    return _in_usual_order(tool if "function" in tool else {"type": "function", "function": tool})
+
+
+def _in_usual_order(schema: Any) -> Any:
+    """A tool's description becomes text, which must not depend on how its file orders keys."""
+    if not isinstance(schema, dict):
+        return [_in_usual_order(item) for item in schema] if isinstance(schema, list) else schema
+    keys = [key for key in FIRST_KEYS if key in schema] + sorted(schema.keys() - FIRST_KEYS)
+    return {key: _in_usual_order(schema[key]) for key in keys}
 
 
 def _text(content: Any) -> str:

@@ -31,7 +31,8 @@ def _table(file: IO[str]) -> Numbered:
     csv.field_size_limit(sys.maxsize)
     header = next((line for line in file if line.strip()), "")
     file.seek(0)
-    reader = csv.reader(file, delimiter=max(",;\t", key=header.count), strict=True)
+    delimiter = max(",;\t", key=header.count)
+    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
     names: list[str] = []
     line = 1
     try:

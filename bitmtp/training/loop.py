@@ -53,7 +53,7 @@ def fit(
 def _resume(learner: Learner, settings: TrainSettings) -> int:
     progress = read_progress(settings.out)
     step = progress.step if progress else 0
-    if learner.fabric.all_gather(step).unique().numel() > 1:
+    if step != learner.fabric.broadcast(step):
         raise BitMTPError(f"the nodes see different checkpoints in {settings.out}; it must be on a shared file system")
     if progress:
         learner.latents.restore(progress)

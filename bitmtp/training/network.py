@@ -94,4 +94,5 @@ class Network(nn.Module):
 def _for_any_length(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """One graph for all layers and lengths: floats are constants, and sizes equal by chance are not tied."""
     compiled = torch.compile(forward, dynamic=True, fullgraph=True)
-    return torch._dynamo.config.patch(specialize_float=True)(shapes.patch(use_duck_shape=False)(compiled))
+    untied = shapes.patch(use_duck_shape=False)(compiled)  # type: ignore[attr-defined]
+    return torch._dynamo.config.patch(specialize_float=True)(untied)

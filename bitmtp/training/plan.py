@@ -17,6 +17,7 @@ LARGE_MODEL = 500e6  # parameters
 STATE_BYTES = 18  # a parameter: fp32 latent, gradient and two moments, and its rounded bfloat16 copy
 CHUNK_LOGITS = 1 << 29  # held at a time
 USABLE_MEMORY = 0.88
+FEWEST_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ def make_plan(settings: TrainSettings, architecture: Architecture, device: torch
     on_gpu, recompute = device.type == "cuda", options.gradient_checkpointing
     compiles = on_gpu and architecture.parameters > WORTH_COMPILING if options.compile is None else options.compile
     if not (on_gpu and compiles):
-        return Plan(device, compiles, options.micro_batch_rows or 4096, large if recompute is None else recompute)
+        return Plan(
+            device, compiles, options.micro_batch_rows or FEWEST_ROWS, large if recompute is None else recompute
+        )
 
     config = architecture.config
     states = (STATE_BYTES + 2 * bool(settings.objective.hold)) * architecture.parameters
@@ -58,7 +61,7 @@ def make_plan(settings: TrainSettings, architecture: Architecture, device: torch
         longest = min(settings.data.max_length, architecture.context) * (1 + settings.objective.coverage)
         recompute = spare < kept * max(longest, options.micro_batch_rows or 0)
     fitting = int(spare / (recomputed if recompute else kept)) // 1024 * 1024
-    rows = min(max(fitting, 2048), 16384 if large else 65536)  # more would gain nothing
+    rows = min(max(fitting, FEWEST_ROWS), 16384 if large else 65536)  # more would gain nothing
     return Plan(device, True, options.micro_batch_rows or rows, recompute)
 
 

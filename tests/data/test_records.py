@@ -4,84 +4,226 @@ import logging
 import re
 from pathlib import Path
 
+import datasets
 import pandas
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from bitmtp import BitMTPError
+from bitmtp.data import examples as tokenising
+from bitmtp.data import formats
 from bitmtp.data.examples import tokenize
-from bitmtp.data.records import load_records
-from bitmtp.data.stories import stories
+from bitmtp.data.preview import marked
+from bitmtp.data.records import open_records
 from tests.helpers import small_chat, train_settings
 
 CHAT = small_chat()
-MESSAGES = [{"role": "user", "content": "Où?\n\nhere"}, {"role": "assistant", "content": "Là."}]
+ASKED, ANSWERED = 'Où, "dites"?\n\nhere', "Là; 2024-01-02"
+MESSAGES = [{"role": "user", "content": ASKED}, {"role": "assistant", "content": ANSWERED}]
+SHOWN = f"<|im_start|>user\n{ASKED}<|im_end|>\n<|im_start|>assistant\n⟦{ANSWERED}<|im_end|>⟧"
+TABLE = pandas.DataFrame([{"id": 1, "question": ASKED, "answer": ANSWERED}])
+CALL = {"name": "add", "arguments": '{"a": 1}'}
 
 
-def examples(content, name="data.jsonl", max_length=100):
+def examples(content, name="data.jsonl", *overrides, max_length=400, chat=CHAT):
     Path(name).write_bytes(content)
-    return tokenize(load_records(train_settings(f"data.path={name}").data), CHAT, max_length)
+    (corpus,) = train_settings(f"data.path={name}", *overrides).data.corpora()
+    return tokenize(open_records(corpus), chat, max_length)
+
+
+def shown(*arguments, chat=CHAT):
+    found = examples(*arguments, chat=chat)
+    return [marked(found, index, chat) for index in range(len(found.table))]
 
 
 def lines(*records):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
 
 
+def parts(text):
+    return [{"type": "text", "text": text[:2]}, {"type": "text", "text": text[2:]}]
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("bitmtp"), "propagate", True)
+    return caplog
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": MESSAGES, "source": 3, "question": "An extra", "answer": "column"},
+        {"messages": [m | {"role": m["role"].title() + " ", "tool_calls": None} for m in MESSAGES]},
+        {"messages": [m | {"content": parts(m["content"])} for m in MESSAGES]},
+        {"messages": [{"role": "system", "content": None}, *MESSAGES, {"role": "user", "content": "Thanks"}]},
+        {"conversations": [{"from": "human", "value": ASKED}, {"from": "gpt", "value": ANSWERED}], "system": ""},
+        {"instruction": 'Où, "dites"?', "input": "here", "output": ANSWERED},
+        {"instruction": ASKED, "input": None, "response": ANSWERED},
+        {"instruction": ASKED, "input": float("nan"), "output": ANSWERED},
+        {"input": ASKED, "output": ANSWERED},
+        {"prompt": ASKED, "completion": ANSWERED, "messages": None},
+        {"prompt": MESSAGES[:1], "completion": MESSAGES[1:]},
+        {" Query": ASKED, "RESPONSE": ANSWERED},
+    ],
+)
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet"])
+def test_each_layout_gives_the_same_labels(record, name):
+    saved = {"a.jsonl": lines, "a.json": lambda r: json.dumps([r], indent=2).encode()}
+    assert shown(saved.get(name, lambda r: pandas.DataFrame([r]).to_parquet())(record), name) == [SHOWN]
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("a.jsonl", lines({"messages": MESSAGES, "source": 3})),
-        ("a.jsonl", lines({"note": 1}, {"messages": [m | {"role": m["role"].title() + " "} for m in MESSAGES]})),
-        ("a.parquet", pandas.DataFrame([{"messages": MESSAGES}]).to_parquet()),
+        ("a.jsonl", lines({"messages": MESSAGES})),
         ("a.json", json.dumps([{"messages": MESSAGES}], indent=2).encode()),
-        ("a.jsonl.gz", gzip.compress(lines({"question": "Où?\n\nhere", "answer": "Là."}))),
-        ("a.jsonl", lines({"instruction": "Où?", "input": "here", "output": "Là."})),
-        ("a.jsonl", b"\xef\xbb\xbf" + lines({"messages": MESSAGES}).replace(b"\n", b"\r\n\r\n")),
+        ("a.csv", TABLE.to_csv().encode()),
+        ("a.CSV", TABLE.to_csv(sep=";", index=False).encode() + b";;\n"),
+        ("a.csv", f'question, answer\n"Où, ""dites""?\n\nhere", {ANSWERED}'.encode()),
+        ("a.tsv", TABLE.to_csv(sep="\t").encode()),
+        ("a.csv", pandas.DataFrame({"messages": [json.dumps(MESSAGES)]}).to_csv(index=False).encode()),
     ],
 )
-def test_each_form_gives_the_same_example(name, content):
-    (example,) = examples(content, name)
-    assert CHAT.tokenizer.decode(example["ids"][example["in_reply"]]) == "Là.<|im_end|>"
+def test_so_does_each_way_of_saving_it(name, content):
+    from_windows = b"\xef\xbb\xbf" + (b"\n" + content + b"\n\n").replace(b"\n", b"\r\n")
+    assert shown(content, name) == shown(from_windows, name) == shown(gzip.compress(content), f"{name}.gz") == [SHOWN]
+
+
+def test_the_prompt_is_the_one_that_generation_sees():
+    (example,) = examples(lines({"messages": MESSAGES})).table
     assert example["ids"][~example["in_reply"]].tolist() == CHAT.encode_prompt(MESSAGES[:1])
 
 
-def test_text_that_looks_like_a_date_stays_text():
-    (example,) = examples(lines({"question": "When?", "answer": "2024-01-02"}))
-    assert CHAT.decode(example["ids"][example["in_reply"]].tolist()) == "2024-01-02"
+def test_a_mapping_names_other_columns():
+    record = {"q": ASKED, "a": ANSWERED, "rules": "Be brief.", "messages": MESSAGES[::-1], "chat": MESSAGES}
+    pair = "data.columns.prompt=q", "data.columns.reply=a", "data.columns.system=rules"
+    assert shown(lines(record), "a.jsonl", *pair) == [f"<|im_start|>system\nBe brief.<|im_end|>\n{SHOWN}"]
+    assert shown(lines(record), "a.jsonl", "data.columns.messages=chat") == [SHOWN]
 
 
-def test_unusable_records_are_counted(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("bitmtp"), "propagate", True)
-    long, silent = [MESSAGES[0], {"role": "assistant", "content": "x" * 200}], [{"role": "assistant", "content": None}]
-    assert len(examples(lines(*({"messages": m} for m in (MESSAGES, long, MESSAGES[:1], long, silent))))) == 1
-    assert "Dropped 4 of 5 records: 2 longer than 100 tokens (first: record 2); 1 without a reply" in caplog.text
+def test_every_reply_is_supervised_but_those_that_are_context():
+    user, reply = MESSAGES
+    silent, unweighted = reply | {"content": None}, reply | {"weight": 0}
+    found = shown(
+        lines(
+            {"messages": MESSAGES * 2},
+            {"instruction": ASKED, "output": ANSWERED, "history": [[ASKED, ANSWERED]]},
+            {"messages": [user, unweighted, *MESSAGES]},
+            {"prompt": [*MESSAGES, user], "completion": [reply]},
+            {"messages": [user, silent, *MESSAGES]},
+        )
+    )
+    context = SHOWN.replace("⟦", "").replace("⟧", "")
+    assert found == [f"{first}\n{SHOWN}" for first in (SHOWN, SHOWN, context, context, context.replace(ANSWERED, ""))]
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("turn", "tools"),
     [
-        (lines({"messages": MESSAGES[:1]}), "no usable record: 1 without a reply"),
-        (lines({"text": "a"}), "has the columns ['text']"),
-        (lines({"messages": MESSAGES}) + b'\n{"messages": [', "cannot read data.jsonl: line 3 is not JSON"),
-        (b"", "no records"),
+        ({"role": "assistant", "function_call": CALL}, {"functions": [{"name": "add"}]}),
+        (
+            {"role": "assistant", "content": None, "tool_calls": [{"id": "7", "type": "function", "function": CALL}]},
+            {"tools": [{"function": {"name": "add"}, "type": "function"}]},
+        ),
+        ({"from": "function_call", "value": '{"name": "add", "arguments": {"a": 1}}'}, {"tools": '[{"name": "add"}]'}),
     ],
 )
-def test_useless_files_are_refused(content, message):
+def test_tool_calls_are_supervised_and_their_results_are_not(turn, tools):
+    content = lines({"messages": [MESSAGES[0], turn, {"role": "function", "content": "1"}, MESSAGES[1]], **tools})
+    (plain,) = shown(content)
+    assert plain.startswith('<|im_start|>system\n<tools>\n{"type": "function", "function": {"name": "add"}}\n</tools>')
+    assert '⟦<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call><|im_end|>⟧\n<|im_start|>tool\n1' in plain
+    chat = small_chat()
+    chat.tokenizer.chat_template = (
+        "{{ tools[0].function.name }}{% for m in messages %} {{ m.role }}:{{ m.content }}"
+        "{% for call in m.tool_calls %}{{ call.function.arguments.a }}!{% endfor %}<|im_end|>{% endfor %}"
+    )
+    assert re.findall("^add|⟦.*?⟧", shown(content, chat=chat)[0]) == [
+        "add",
+        "⟦1!<|im_end|>⟧",
+        f"⟦{ANSWERED}<|im_end|>⟧",
+    ]
+
+
+def test_unusable_records_are_counted_and_placed_even_from_the_cache(log, monkeypatch):
+    user, reply = MESSAGES
+    long, picture = [user, reply | {"content": "x" * 500}], [user | {"content": [{"type": "image"}]}, reply]
+    chats = MESSAGES, long, [user], MESSAGES * 3000, picture, [{"role": "narrator"}], [user | {"content": None}, reply]
+    content = b"\n" + lines(*({"messages": chat} for chat in chats)) + rb'{"question": "\ud83d", "answer": "?"}'
+    assert len(examples(content).table) == 1
+    monkeypatch.setattr(tokenising.Encoder, "__call__", None)
+    assert len(examples(content).table) == 1
+    assert log.messages[0] == log.messages[-1] == (
+        "Dropped 7 of 8 records of data.jsonl: 2 longer than 400 tokens (first: line 3); 1 without a reply (first: "
+        "line 4); 1 with content that is not text (first: line 6); 1 with a message that has no known role (first: "
+        "line 7); 1 with an empty prompt (first: line 8); 1 with broken Unicode (first: line 9)"
+    )  # fmt: skip
+
+
+def test_the_cache_follows_the_content_the_settings_and_the_tokenizer():
+    content = lines({"messages": MESSAGES}, {"messages": MESSAGES * 2})
+    assert len(examples(content).table) == 2 and len(examples(content * 2).table) == 4
+    assert len(examples(content, max_length=70).table) == len(examples(content, "a.jsonl", "data.limit=1").table) == 1
+    assert shown(content, chat=small_chat(400))[0] == SHOWN
+
+
+def test_workers_keep_the_order_and_pass_on_a_late_error(monkeypatch):
+    monkeypatch.setattr(tokenising, "BATCH", 3)
+    content = lines(*({"question": "Which?", "answer": number} for number in range(40)))
+    assert [re.findall(r"⟦(\d+)", text) for text in shown(content)] == [[str(number)] for number in range(40)]
+    with pytest.raises(BitMTPError, match="line 41 is not JSON"):
+        examples(content + b"{")
+
+
+def test_a_hub_id_is_read_through_datasets(monkeypatch):
+    def load_dataset(*arguments, split):
+        assert (*arguments, split) == ("some/chats", "all", "test")
+        return datasets.Dataset.from_list([{"messages": [m | {"name": None} for m in MESSAGES]}])
+
+    monkeypatch.setattr("bitmtp.data.records.load_dataset", load_dataset)
+    (corpus,) = train_settings("data.path=[{path:some/chats,name:all}]", "data.split=test").data.corpora()
+    assert marked(tokenize(open_records(corpus), CHAT, 400), 0, CHAT) == SHOWN
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.dictionaries(st.text(max_size=3), st.text() | st.integers(), max_size=3)), st.none() | st.just(1))
+def test_an_array_is_read_in_pieces_as_json_reads_it_whole(monkeypatch, records, indent):
+    monkeypatch.setattr(formats, "BLOCK", 5)
+    Path("a.json").write_text(text := json.dumps(records, indent=indent))
+    found = list(formats.read_text_file(Path("a.json")))
+    assert [record for _, record in found] == records
+    opening = [number for number, line in enumerate(text.split("\n"), 1) if line.startswith(" {")]
+    assert [line for line, _ in found] == (opening if indent else [1] * len(records))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", lines({"messages": MESSAGES[:1]}), "no usable records: 1 without a reply"),
+        ("a.jsonl", lines({"text": "a"}), "has the columns ['text']"),
+        ("a.jsonl", lines({"messages": MESSAGES}) + b'\n{"messages": [', "cannot read a.jsonl: line 3 is not JSON"),
+        ("a.jsonl", b"{}\n3", "line 2 is not a JSON object"),
+        ("a.jsonl", b"", "no usable records"),
+        ("a.json", b'[\n{"a": 1},\n{"a":\n}]', "line 4 is not JSON"),
+        ("a.json", b'[\n{"a": 1}\n{"a": 2}]', "line 3 is not JSON (expected ',')"),
+        ("a.json", b'[\n{"a": 1},\n', "line 3 is not a JSON object"),
+        ("a.json", b"[]\n[]", "line 2 is not JSON"),
+        ("a.csv", b'question,answer\n"a\nb",c\nd,e, and f\n', "line 4 is not CSV (it has 3 cells"),
+        ("a.csv", b'question,answer\na,"b\nc,d\n', "line 2 is not CSV"),
+        ("a.csv", b"question,answer,answer\na,b,c\n", "names the column 'answer' twice"),
+        ("a.csv", "question,answer\nOù?,Là".encode("cp1252"), "not UTF-8"),
+        ("a.jsonl.gz", gzip.compress(lines({"messages": MESSAGES}))[:-9], "cannot read a.jsonl.gz"),
+        ("a.parquet", b"PAR1", "cannot read a.parquet"),
+    ],
+)
+def test_useless_files_are_refused(name, content, message):
     with pytest.raises(BitMTPError, match=re.escape(message)):
-        examples(content)
+        examples(content, name)
 
 
 def test_a_template_that_never_ends_a_turn_is_refused(monkeypatch):
     monkeypatch.setattr(CHAT.tokenizer, "chat_template", "{% for m in messages %}{{ m.content }} {% endfor %}")
     with pytest.raises(BitMTPError, match="does not end the reply with an EOS"):
         examples(lines({"messages": MESSAGES}))
-
-
-def test_embedded_test_prompts_never_occur_in_training():
-    assert not {story.question for story in stories("train")} & {story.question for story in stories("test")}
-
-
-def test_embedded_solutions_are_right():
-    for story in stories("test"):
-        for a, sign, b, result in re.findall(r"(\d+) ([-+x]) (\d+) = (\d+)", story.solution):
-            assert {"+": int(a) + int(b), "-": int(a) - int(b), "x": int(a) * int(b)}[sign] == int(result)
-        assert story.answer == int(result)

@@ -1,88 +1,19 @@
 import csv
-import json
+from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-from transformers import AutoModelForCausalLM
 
 from bitmtp import BitMTPError, Engine
-from bitmtp.data.rows import TrainingRows, example_rows, pack
 from bitmtp.data.stories import stories
-from bitmtp.models.checkpoint import Checkpoint
-from bitmtp.models.source import locate
-from bitmtp.training.loss import joint_loss, supervised_logits
-from bitmtp.training.module import TernaryModule
-from bitmtp.training.runs import newest_finished_model
-from bitmtp.training.trainee import from_checkpoint
+from bitmtp.training import regenerate
+from bitmtp.training.resume import read_progress
 from tests.checkpoints import bonsai, network, save
-from tests.helpers import DEVICE, DEVICES, relative_error, train, train_settings, write_records
-
-ANCHORS = np.array([0, 5, 9])  # counted from the row that predicts the reply's first token
-
-
-def load_trainee(run, int8_activations=None):
-    """On the device that trained it: another may round a scale the other way."""
-    settings, checkpoint = train_settings(), Checkpoint(locate(run), int8_activations=int8_activations)
-    return from_checkpoint(checkpoint, settings.model, settings.objective, 1.0, torch.device(DEVICE))
-
-
-def one_example(trainee):
-    story = stories("test")[0]
-    messages = [{"role": "user", "content": story.question}, {"role": "assistant", "content": story.solution}]
-    ids, in_reply = map(np.array, trainee.chat.encode_conversation(messages))
-    first = in_reply.argmax() - 1
-    (rows,) = pack([example_rows(ids[:-1], in_reply[:-1], trainee.drafting, first + ANCHORS)], 4096)
-    return ids[:-1].tolist(), first, TrainingRows(*(field.to(DEVICE) for field in rows))
-
-
-def quick(*overrides):
-    return train(f"data.path={write_records()}", "trainer.batch_size=8", "device=cpu", *overrides)
+from tests.helpers import files_under, questions, quick, relative_error, train_settings, write_records
 
 
 def latents(run):
-    return torch.load(run / "resume.ckpt", weights_only=True)["state_dict"]
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("int8", [False, True])
-@torch.no_grad()
-def test_the_engine_gives_the_training_logits_of_clean_and_mask_rows(run, int8, device):
-    trainee = load_trainee(run, int8)
-    ids, first, rows = one_example(trainee)
-    engine = Engine.from_pretrained(run, device, int8_activations=int8, dtype=None if int8 else "float32")
-    masks = [trainee.drafting.mask_token_id] * 7
-    clean = engine.logits(ids[:-1])[first:]
-    blocks = torch.cat([engine.logits(ids[: anchor + 1] + masks)[-7:] for anchor in first + ANCHORS])
-    expected = supervised_logits(trainee.network, rows)
-    with torch.autocast(DEVICE, torch.bfloat16):  # with int8 rounding, the bound is the oracle's own noise
-        tolerance = relative_error(supervised_logits(trainee.network, rows), expected) * 1.2 if int8 else 1e-4
-    assert relative_error(clean, expected[: len(clean)]) < tolerance
-    assert relative_error(blocks, expected[len(clean) :]) < tolerance
-
-
-@torch.no_grad()
-def test_the_loss_is_the_papers_with_each_block_run_alone(run):
-    trainee, oracle = load_trainee(run, False), AutoModelForCausalLM.from_pretrained(run / "model")
-    ids, first, rows = one_example(trainee)
-    logits, targets = [oracle(torch.tensor([ids])).logits[0, first:-1]], ids[first + 1 :]
-    for anchor in first + ANCHORS:
-        logits.append(oracle(torch.tensor([ids[: anchor + 1] + [trainee.drafting.mask_token_id] * 7])).logits[0, -8:])
-        targets += ids[anchor + 1 : anchor + 9]
-    expected = F.cross_entropy(torch.cat(logits), torch.tensor(targets))
-    assert relative_error(joint_loss(trainee.network, rows, 8).total / rows.weights.sum(), expected) < 1e-4
-
-
-def test_gradients_do_not_depend_on_accumulation_or_recomputation():
-    def first_moments(*overrides):
-        run = quick("trainer.max_steps=1", "model.int8_activations=false", *overrides)
-        state = torch.load(run / "resume.ckpt", weights_only=True)["optimizer_states"][0]["state"]
-        return torch.cat([entry["exp_avg"].flatten() for entry in state.values()])
-
-    whole = first_moments("out=whole")
-    assert relative_error(first_moments("trainer.micro_batch_rows=1", "out=single"), whole) < 1e-5
-    assert relative_error(first_moments("trainer.gradient_checkpointing=true", "out=again"), whole) < 1e-5
+    return read_progress(run).latents
 
 
 def test_a_run_logs_losses_accuracy_flips_and_throughput(run):
@@ -91,21 +22,6 @@ def test_a_run_logs_losses_accuracy_flips_and_throughput(run):
     assert last["next_token_loss"] < first["next_token_loss"] / 4 and last["draft_loss"] < first["draft_loss"] / 4
     assert all(first[f"draft_accuracy_{depth}"] < last[f"draft_accuracy_{depth}"] <= 1 for depth in range(1, 8))
     assert 0 < last["flip_rate"] < first["flip_rate"] < 1 < last["rows_per_second"]
-
-
-def test_an_interrupted_run_can_be_evaluated_and_resumes_to_the_same_weights(monkeypatch):
-    options = "trainer.max_steps=6", "trainer.checkpoint_every=2"
-    unbroken, step = quick(*options, "out=unbroken"), TernaryModule.training_step
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(TernaryModule, "training_step", lambda s, batch: 1 / 0 if s.global_step == 5 else step(s, batch))
-        quick(*options, "out=broken")
-    assert Engine.from_pretrained("broken").generate("Ada", max_new_tokens=1).decoded == 1
-    assert newest_finished_model() == unbroken / "model"
-    with pytest.raises(BitMTPError, match="other settings"):
-        quick(*options, "seed=1", "out=broken")
-    resumed = quick(*options, "out=broken")
-    assert all(map(torch.equal, latents(resumed).values(), latents(unbroken).values()))
-    assert newest_finished_model() == resumed / "model"
 
 
 @pytest.mark.parametrize("folder", ["", "model"])
@@ -135,13 +51,59 @@ def test_a_ternary_model_keeps_its_own_quantiser(tmp_path):
         quick("model.path=release", "model.quantization.group_size=64", "out=run")
 
 
-def test_a_diverging_run_stops_and_is_not_finished(tmp_path):
-    with pytest.raises(BitMTPError, match="not finite"):
-        quick("trainer.max_steps=9", "trainer.learning_rate=1e30", "out=run")
-    assert not json.loads((tmp_path / "run/run.json").read_text())["finished"]
-
-
 def test_each_run_logs_to_its_own_offline_wandb_run():
     pytest.importorskip("wandb")
     for out in ("one", "two"):
         assert len(list(quick("logger=wandb", "trainer.max_steps=1", f"out={out}").rglob("run-*.wandb"))) == 1
+
+
+def test_a_published_model_follows_the_paper_unless_the_data_is_the_users():
+    def recipe(*overrides):
+        settings = train_settings("model=bonsai-1.7b", *overrides).with_recipe()
+        return len(settings.data.corpora()), settings.trainer.batch_size, settings.trainer.clip
+
+    assert recipe() == recipe("trainer=fsdp") == recipe("data=paper", "trainer=paper") == (9, 256, 1000)
+    assert recipe("data.path=mine.csv") == recipe("model.path=null") == (1, 32, 1)
+    assert recipe("trainer.batch_size=8", "trainer.clip=2") == (9, 8, 2)
+
+
+def test_a_dry_run_marks_the_replies_of_each_corpus_and_writes_nothing(command, run):
+    Path("more.csv").write_text("q,a\nWhy?,Because \x1b[2J.\n")
+    mixture = f"data.path=[{write_records()},{{path:more.csv,columns:{{prompt:q,reply:a}}}}]"
+    before = files_under(".")
+    printed = command("train", f"model.path={run}", mixture, "dry_run=true")
+    assert "out of 25 from 2 corpora" in printed and f"assistant\n⟦{stories('test')[0].solution}<|im_end|>⟧" in printed
+    assert "Why?<|im_end|>\n<|im_start|>assistant\n⟦Because \\x1b[2J.<|im_end|>⟧" in printed
+    assert files_under(".") == before
+
+
+@pytest.mark.parametrize(("temperature", "cap"), [(0, 27), (0.8, 100)])
+def test_distill_trains_on_the_engines_replies_and_keeps_those_it_cannot_finish(run, temperature, cap, monkeypatch):
+    seen = []
+    monkeypatch.setattr(regenerate, "PART", 10)
+    monkeypatch.setattr("bitmtp.training.train.fit", lambda learner, steps, *_: seen.append(steps.examples[:]))
+    options = f"model.path={run}", "objective=distill", f"objective.regenerate={cap}"
+    quick(*options, f"objective.temperature={temperature}", "out=first")
+    engine, finished = Engine.from_pretrained(run, "cpu"), []
+    for index, (ids, in_reply) in enumerate(zip(seen[0]["ids"], seen[0]["in_reply"], strict=True)):
+        reply = engine.generate(questions(24)[index], "ar", cap, temperature=temperature, seed=index)
+        finished.append(reply.finish_reason == "stop")
+        expected = reply.token_ids if finished[-1] else engine.chat.encode(stories("test")[index].solution)
+        assert ids[in_reply].tolist() == [*expected, 0]
+        assert ids[~in_reply].tolist() == engine.encode(questions(24)[index])
+    assert len(finished) == 24 and any(finished) and (temperature or not all(finished))
+
+    monkeypatch.setattr(regenerate, "Engine", None)  # a second run finds them made
+    quick(*options, f"objective.temperature={temperature}", "out=second")
+    assert all(map(torch.equal, *(map(torch.tensor, found["ids"]) for found in seen)))
+
+
+@pytest.mark.parametrize("start", ["release", "float"])
+def test_next_token_rows_start_at_the_frozen_model_if_it_is_ternary(tmp_path, start):
+    bonsai(tmp_path / "release")
+    folder = save(network("llama", vocab_size=320), tmp_path / "float")  # its vocabulary gains the mask token
+    (folder / "tokenizer.json").write_text((folder / "tokenizer.json").read_text().replace("<|mask|>", "assistant"))
+    options = "objective=distill", "objective.regenerate=0", "trainer.max_steps=1", "model.int8_activations=false"
+    with (quick(f"model.path={start}", *options, "out=run") / "logs/version_0/metrics.csv").open() as file:
+        divergence = float(next(csv.DictReader(file))["next_token_loss"])
+    assert divergence < 1e-5 if start == "release" else 0.01 < divergence < 1

@@ -1,0 +1,51 @@
+"""Training in processes of its own, to be killed."""
+
+import csv
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from bitmtp.files import read_json
+from bitmtp.training.resume import read_progress
+from tests.helpers import ROOT, files_under
+
+
+def start(*overrides, launcher=(), **variables):
+    command = [sys.executable, *launcher, ROOT / "train.py", "logger=csv", *overrides]
+    return subprocess.Popen(command, env=os.environ | {key: str(value) for key, value in variables.items()})
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def kill_at_a_checkpoint(processes, run):
+    """While the second is being written, if we are quick enough to see it."""
+    try:
+        while not (list(Path().glob(f"{run}/model")) and list(Path().glob(f"{run}/.[rm][eo]*"))):
+            assert all(process.poll() is None for process in processes)
+            time.sleep(0.002)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    assert not read_json(next(Path().glob(f"{run}/run.json")))["finished"]
+
+
+def was_resumed(run):
+    """And not begun anew."""
+    with max(run.glob("logs/*/metrics.csv")).open() as file:
+        return int(next(csv.DictReader(file))["step"]) > 1
+
+
+def same_weights(run, other):
+    """In the latents, and in the model folder."""
+    ours, theirs = (read_progress(folder).latents for folder in (run, other))
+    files, other_files = ({p.name: data for p, data in files_under(f / "model").items()} for f in (run, other))
+    return files == other_files and all(torch.equal(ours[name], theirs[name]) for name in theirs)

@@ -1,0 +1,49 @@
+"""Two CPU ranks, started by us, by torchrun as two nodes, and as Slurm would start them."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from bitmtp import BitMTPError
+from bitmtp.training.resume import read_progress
+from tests.helpers import relative_error, train, write_records
+from tests.training.processes import free_port, kill_at_a_checkpoint, same_weights, start, was_resumed
+
+
+def moments(run):
+    return torch.cat([state["exp_avg"].flatten() for state in read_progress(run).moments.values()])
+
+
+@pytest.fixture(autouse=True)
+def one_thread_each(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # whoever starts them: the count decides the order of sums
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_ranks_find_one_processs_gradients_and_survive_a_kill(run, strategy):
+    # Five examples in micro-batches of one: the ranks' shares are uneven, and one rank idles once a step.
+    common = (
+        f"model.path={run}", f"data.path={write_records()}", "objective=distill", "objective.regenerate=60",
+        "device=cpu", "model.int8_activations=false", "trainer.batch_size=5", "trainer.max_steps=10",
+        "trainer.checkpoint_every=2", "trainer.log_every=1",
+    )  # fmt: skip
+    options = *common, f"trainer={strategy}", "trainer.micro_batch_rows=1"
+    unbroken = train(*options, "trainer.devices=2", "out=unbroken")
+    assert relative_error(moments(unbroken), moments(train(*common, "out=alone"))) < 1e-3
+
+    slurm = {"SLURM_NTASKS": 2, "SLURM_NTASKS_PER_NODE": 2, "SLURM_NNODES": 1, "SLURM_NODEID": 0}
+    slurm |= {"SLURM_JOB_NAME": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    kill_at_a_checkpoint([start(*options, **slurm, SLURM_PROCID=r, SLURM_LOCALID=r) for r in (0, 1)], "runs/train/*")
+
+    torchrun = "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    nodes = [start(*options, launcher=(*torchrun, f"--node-rank={node}")) for node in (0, 1)]
+    assert [node.wait() for node in nodes] == [0, 0]
+    (resumed,) = Path("runs/train").iterdir()
+    assert same_weights(resumed, unbroken) and was_resumed(resumed)
+
+
+def test_a_ranks_complaint_reaches_the_user_as_it_is():
+    with pytest.raises(BitMTPError, match=r"^the loss or its gradient is not finite after step 1\."):
+        train(f"data.path={write_records()}", "device=cpu", "trainer=fsdp", "trainer.devices=2", "trainer.max_steps=3",
+              "trainer.learning_rate=1e30", "out=run")  # fmt: skip
