@@ -1,10 +1,10 @@
 """Training speed and memory beside plain QAT, on random weights and tokens.
 
-Usage: training_speed.py [TRAIN OVERRIDE...]
+Usage: training_speed.py [TRAIN OVERRIDE...] [--only plain|mtp|sft|distill...]
 """
 
 import gc
-import sys
+from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
 from time import perf_counter
 
@@ -32,13 +32,17 @@ from bitmtp.training.start import Start, from_scratch
 
 SEQUENCES = 16  # of data.max_length rows, in an optimiser step
 PLAIN_AT_ONCE = 4
-WARM_STEPS, TIMED_STEPS = 2, 3
+WARM_STEPS, TIMED_STEPS = 1, 3
 Step = Callable[[int], int]  # takes the step's number, and gives its real rows
+PARSER = ArgumentParser(description=__doc__)
+PARSER.add_argument("overrides", nargs="*")
+PARSER.add_argument("--only", nargs="+", default=["plain", "mtp", "sft", "distill"])
+ARGUMENTS = PARSER.parse_args()
 
 
 def settings_for(*overrides: str) -> TrainSettings:
     with initialize_config_module("bitmtp.configs", version_base="1.3"):
-        config = compose("train", ["model=bonsai-1.7b", "model.path=null", *sys.argv[1:], *overrides])
+        config = compose("train", ["model=bonsai-1.7b", "model.path=null", *ARGUMENTS.overrides, *overrides])
     return TrainSettings.model_validate(OmegaConf.to_container(config, resolve=True)).with_recipe()
 
 
@@ -127,9 +131,10 @@ def main(fabric: Fabric) -> None:
     settings = settings_for()
     start, length = from_scratch(settings.model, settings.objective, []), settings.data.max_length
     print(f"Random weights, {start.architecture.parameters / 1e6:,.1f}M parameters, {describe_device(fabric.device)}")
-    report("plain QAT", plain_qat(start, length, fabric.device), fabric.device)
-    gc.collect()
-    for label, step in ours(start, length, fabric, ["mtp", "sft", "distill"]):
+    if "plain" in ARGUMENTS.only:
+        report("plain QAT", plain_qat(start, length, fabric.device), fabric.device)
+        gc.collect()
+    for label, step in ours(start, length, fabric, [name for name in ARGUMENTS.only if name != "plain"]):
         report(label, step, fabric.device)
 
 

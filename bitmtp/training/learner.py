@@ -4,7 +4,6 @@ import math
 
 import torch
 from lightning.fabric import Fabric
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from bitmtp.data.steps import StepData
@@ -34,10 +33,8 @@ class Learner:
 
     def find_gradient(self, data: StepData) -> tuple[Tensor, float]:
         """Of the mean loss over all ranks' targets. Gives their tally, and its norm: NaN if anything is not finite."""
-        tallies = []
-        for on_host in data.micro_batches:
-            batch = apply_to_collection(on_host, Tensor, Tensor.to, self.plan.device, non_blocking=True)
-            tallies.append(self.objective.backward(batch, self.fabric.world_size / data.targets))
+        scale = self.fabric.world_size / data.targets
+        tallies = [self.objective.backward(self.fabric.to_device(batch), scale) for batch in data.micro_batches]
         if self.options.strategy == "ddp":  # once a step, in fp32; FSDP averages as it goes
             self.fabric.all_reduce(self.latents.gradients, reduce_op="mean")
         tally = self.fabric.strategy.all_reduce(torch.stack(tallies).sum(0), reduce_op="sum")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,11 @@ from bitmtp.training.losses import RowLosses, cross_entropy, divergence
 from bitmtp.training.network import Network, Outputs
 from bitmtp.training.plan import CHUNK_LOGITS, Plan, any_rows
 from bitmtp.training.settings import ObjectiveSettings
+
+
+class Teacher(NamedTuple):
+    outputs: Outputs
+    sharpness: float
 
 
 @dataclass(frozen=True)
@@ -27,35 +33,30 @@ class Objective:
         Returns [3, block size]: for each depth, its targets, their summed loss, and how many were hit.
         """
         with torch.no_grad():
-            held_to = self.frozen(batch.text) if self.frozen else None
+            start = Teacher(self.frozen(batch.text), 1.0) if self.frozen else None
         outputs = self.network(batch.sequences)
+        itself = Teacher(outputs.detach(), self.settings.sharpness) if self.settings.sharpness else None
         # The graph is cut here, so that each chunk's logits can go as soon as they have given their gradient.
         cut = outputs.detach()
         leaves = cut.hidden.requires_grad_(), cut.head.requires_grad_()
-        own = cut.detach() if self.settings.own_drafts else None
         tallies = [
-            self._learn(cut, batch.next_tokens, held_to, scale * (self.settings.hold or 1), 1.0),
-            self._learn(cut, batch.drafts, own, scale, self.settings.sharpness),
+            self._learn(cut, batch.next_tokens, start, scale * (self.settings.hold or 1)),
+            self._learn(cut, batch.drafts, itself, scale),
         ]
         torch.autograd.backward((outputs.hidden, outputs.head), [leaf.grad for leaf in leaves])  # type: ignore[misc]
         return torch.cat(tallies, 1)
 
-    def _learn(
-        self, outputs: Outputs, targets: Targets, mentor: Outputs | None, scale: float, sharpness: float
-    ) -> Tensor:
-        """Rows learn their twins' distributions under the mentor, or without one their tokens."""
+    def _learn(self, outputs: Outputs, targets: Targets, teacher: Teacher | None, scale: float) -> Tensor:
+        """Rows learn what the teacher predicts at their twins, or without one their tokens."""
         tally = torch.zeros(3, targets.rows.shape[1], device=targets.rows.device)
         for chunk in _chunks(targets, len(outputs.head)):
             ours = outputs.of(chunk.rows)
-            if mentor:
-                found = self.plan.compiled(divergence)(ours, mentor.of(chunk.twins), sharpness)
+            if teacher:
+                found = self.plan.compiled(divergence)(ours, teacher.outputs.of(chunk.twins), teacher.sharpness)
             else:
                 found = self.plan.compiled(cross_entropy)(ours, any_rows(chunk.tokens.flatten().clone()))
             losses, hits, overlap = RowLosses(*(field.view(chunk.rows.shape) for field in found))
-            weights = chunk.weights * scale
-            if self.settings.reach:
-                weights = weights * _reach(overlap if self.settings.reach == "overlap" else hits.float())
-            losses.backward(weights)
+            losses.backward(scale * chunk.weights * (_reach(overlap) if self.settings.reach else 1))
             tally += (torch.stack([torch.ones_like(losses), losses.detach(), hits]) * (chunk.weights > 0)).sum(1)
         return tally
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,6 @@ from tqdm import tqdm
 from bitmtp.data.cache import SCHEMA, Examples, Notes, cache_key, cached
 from bitmtp.engine.decoder import SPARE_SLOTS
 from bitmtp.engine.engine import CACHE_STEP, Engine, Request
-from bitmtp.engine.sampling import Sampling
 from bitmtp.models.checkpoint import Checkpoint
 from bitmtp.training.settings import TrainSettings
 
@@ -24,49 +24,42 @@ MOST_AT_ONCE = {"cuda": 256, "cpu": 32}
 
 def regenerate(examples: Examples, checkpoint: Checkpoint, settings: TrainSettings, fabric: Fabric) -> Examples:
     """Each example's last reply, written anew. Where the model does not finish one, the data's own stays."""
-    objective, model = settings.objective, checkpoint.model
-    files = sorted(
-        (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in checkpoint.source.folder.iterdir()
-    )
-    choices = objective.regenerate, objective.temperature, settings.seed, settings.data.max_length
-    key = cache_key(examples.key, files, model.quantization, choices, fabric.device.type)
-    load_engine = cache(lambda: Engine(model, checkpoint.chat, fabric.device))
+    limits, count = (settings.objective.regenerate, settings.data.max_length), len(examples.table)
+    files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in checkpoint.source.folder.iterdir()]
+    model = sorted(files), checkpoint.model.quantization, fabric.device.type
+    key = cache_key(examples.key, model, limits, PART, Path(__file__).read_bytes())
+    load_engine = cache(lambda: Engine(checkpoint.model, checkpoint.chat, fabric.device))
 
-    def rewrite(first: int, notes: Notes) -> Iterator[pa.RecordBatch]:
-        part, engine = examples.table[first : first + PART], load_engine()
-        rows = [dict(zip(part, values, strict=True)) for values in zip(*part.values(), strict=True)]
-        requests = [_request(row, settings, first + index) for index, row in enumerate(rows)]
-        sampling = Sampling(temperature=objective.temperature)
-        replies = engine.as_completed(requests, "ar", sampling, _batch_size(engine, requests))
-        notes["unfinished"] = len(rows)
-        label = f"Regenerating replies from {first + 1:,} of {len(examples.table):,}"
+    def make_part(first: int, notes: Notes) -> Iterator[pa.RecordBatch]:
+        rows = examples.table.select(range(first, min(first + PART, count))).to_list()
+        requests, engine = [_request(row, *limits) for row in rows], load_engine()
+        replies = engine.as_completed(requests, "ar", batch_size=_batch_size(engine, requests))
+        label, notes["written"] = f"Regenerating replies from {first + 1:,} of {count:,}", 0
         for index, reply in tqdm(replies, label, len(rows), leave=False, mininterval=1, disable=fabric.global_rank > 0):
             if reply.finish_reason == "stop" and reply.token_ids:
                 row, opening = rows[index], len(requests[index].prompt)
-                row["ids"] = np.concatenate([row["ids"][:opening], reply.token_ids, row["ids"][-1:]])
-                row["in_reply"] = np.append(row["in_reply"][:opening], np.ones(len(reply.token_ids) + 1, dtype=bool))
-                notes["unfinished"] -= 1
+                row["ids"][opening:-1] = reply.token_ids
+                row["in_reply"][opening:-1] = [True] * len(reply.token_ids)
+                notes["written"] += 1
         yield pa.RecordBatch.from_pylist(rows, SCHEMA)
 
     def part(first: int) -> tuple[Examples | None, Notes]:
-        return cached(cache_key(key, first), partial(rewrite, first))
+        return cached(cache_key(key, first), partial(make_part, first))
 
-    firsts = range(0, len(examples.table), PART)
-    for first in firsts[fabric.global_rank :: fabric.world_size]:
+    firsts = range(0, count, PART)
+    for first in firsts[fabric.global_rank :: fabric.world_size]:  # then each rank finds the others' parts made
         part(first)
     parts = [part(first) for first in firsts]
-    unfinished = sum(notes["unfinished"] for _, notes in parts)
+    written = sum(notes["written"] for _, notes in parts)
     log.info(
-        f"The starting model wrote {len(examples.table) - unfinished:,} replies. "
-        f"It did not finish {unfinished:,}, which stay as the data has them"
+        f"The starting model wrote {written:,} replies. It did not finish {count - written:,}, which stay the data's"
     )
     return Examples.join([found for found, _ in parts if found])
 
 
-def _request(example: dict[str, np.ndarray], settings: TrainSettings, index: int) -> Request:
-    opening = np.flatnonzero(~example["in_reply"]).max(initial=0) + 1
-    room = min(settings.objective.regenerate, settings.data.max_length - opening)
-    return Request(example["ids"][:opening].tolist(), int(room), seed=settings.seed << 32 | index)
+def _request(example: dict[str, list[int]], most_new_tokens: int, max_length: int) -> Request:
+    opening = int(np.flatnonzero(np.logical_not(example["in_reply"])).max(initial=0)) + 1
+    return Request(example["ids"][:opening], min(most_new_tokens, max_length - opening))
 
 
 def _batch_size(engine: Engine, requests: list[Request]) -> int:

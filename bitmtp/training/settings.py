@@ -22,11 +22,9 @@ class ObjectiveSettings(Schema):
     coverage: float = Field(default=1.0, gt=0, le=8)
     mask_token: str | None = None
     regenerate: NonNegativeInt = 0
-    temperature: NonNegativeFloat = 0.0
     hold: NonNegativeFloat = 0.0
-    own_drafts: bool = False
-    reach: Literal["overlap", "hit"] | None = None
-    sharpness: float = 1.0
+    sharpness: float | None = Field(default=None, gt=0, le=100)
+    reach: bool = False
 
 
 class TrainerSettings(Schema):

@@ -2,14 +2,17 @@
 
 import csv
 import os
+import runpy
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from bitmtp import Engine
 from tests.checkpoints import bonsai
 from tests.evaluation.stand_ins import write_tasks
-from tests.helpers import ROOT
+from tests.helpers import ROOT, write_records
 
 SMALL = ["limit=1", "max_new_tokens=3", "logger=csv"]
 MODULES = {"bitmtp-train": "train", "bitmtp-eval": "evaluate", "bitmtp-report": "report"}
@@ -64,3 +67,27 @@ def test_the_block_sizes(command):
     command(*commands_of("block_size", *SMALL, **options)[0])
     rows = reported_rows(command, commands_of("block_size", *SMALL, **options)[1:])
     assert [row["model"].rpartition(" ")[2] for row in rows[::4]] == ["(D2)", "(D4)", "(D8)", "(D16)"]
+
+
+def test_the_two_stages(command):
+    for words in commands_of("two_stages", "model=tiny", "trainer.max_steps=1", "data.limit=40", "logger=csv"):
+        command(*words)
+    assert [Engine.from_pretrained(f"out/{stage}").model.block_size for stage in ("sft", "mtp")] == [1, 8]
+    assert len(commands_of("two_stages")) == 1  # repeated, it passes over the first
+
+
+def test_the_training_benchmark(monkeypatch, capsys):
+    lines = printed_by(monkeypatch, capsys, "training_speed", "model=tiny", "data.max_length=64")
+    assert [line.split(": ")[1].split(",")[0] for line in lines[1::2]] == ["plain QAT", "mtp", "sft", "distill"]
+
+
+def test_a_model_is_as_close_to_itself_as_can_be(run, monkeypatch, capsys):
+    lines = printed_by(monkeypatch, capsys, "compare_drafters", run, run, "--data", write_records(count=3))
+    _, spec, fused, _, ended, divergence, agreement, _ = lines[-1].replace("|", " ").split()
+    assert 1 < float(spec) < float(fused) and (ended, divergence, agreement) == ("3/3", "0.000", "100.0%")
+
+
+def printed_by(monkeypatch, capsys, script, *arguments):
+    monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+    runpy.run_path(str(ROOT / f"experiments/{script}.py"), run_name="__main__")
+    return capsys.readouterr().out.splitlines()

@@ -49,7 +49,7 @@ class Simple:
                 drafts = self.log_probabilities(ids[: anchor + 1] + [self.start.drafting.mask_token_id] * masks)
                 reach = 1
                 for row in range(anchor + 1, anchor + 1 + masks):
-                    wanted = ours[row].detach().exp() if objective.own_drafts else text[row]
+                    wanted = (ours[row].detach() * objective.sharpness).softmax(0) if objective.sharpness else text[row]
                     total += reach * F.kl_div(drafts[row], wanted, reduction="sum")
                     if objective.reach:
                         reach = reach * torch.minimum(drafts[row].detach().exp(), wanted).sum()

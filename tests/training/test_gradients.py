@@ -90,7 +90,7 @@ def check_gradients(learner, count=3):
         "objective=mtp trainer.gradient_checkpointing=true",
         "objective=distill objective.hold=3",
         "objective=distill objective.hold=0 trainer.micro_batch_rows=150",
-        "objective=distill objective.own_drafts=false",
+        "objective=distill objective.sharpness=null",
     ],
 )
 def test_packing_chunks_and_rounding_once_keep_the_gradients(run, overrides, device, monkeypatch):

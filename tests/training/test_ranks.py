@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from bitmtp import BitMTPError
+from bitmtp.files import read_json
 from bitmtp.training.resume import read_progress
 from tests.helpers import relative_error, train, write_records
 from tests.training.processes import free_port, kill_at_a_checkpoint, same_weights, start, was_resumed
@@ -13,6 +14,12 @@ from tests.training.processes import free_port, kill_at_a_checkpoint, same_weigh
 
 def moments(run):
     return torch.cat([state["exp_avg"].flatten() for state in read_progress(run).moments.values()])
+
+
+def metrics(run):
+    """Clipping would hide a wrong scale from the moments."""
+    logged = read_json(run / "run.json")["metrics"]
+    return [logged[key] for key in ("gradient_norm", "next_token_loss", "draft_loss")]
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +37,9 @@ def test_two_ranks_find_one_processs_gradients_and_survive_a_kill(run, strategy)
     )  # fmt: skip
     options = *common, f"trainer={strategy}", "trainer.micro_batch_rows=1"
     unbroken = train(*options, "trainer.devices=2", "out=unbroken")
-    assert relative_error(moments(unbroken), moments(train(*common, "out=alone"))) < 1e-3
+    alone = train(*common, "out=alone")
+    assert relative_error(moments(unbroken), moments(alone)) < 1e-3
+    assert metrics(unbroken) == pytest.approx(metrics(alone), rel=1e-3)
 
     slurm = {"SLURM_NTASKS": 2, "SLURM_NTASKS_PER_NODE": 2, "SLURM_NNODES": 1, "SLURM_NODEID": 0}
     slurm |= {"SLURM_JOB_NAME": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}

@@ -63,6 +63,7 @@ def test_a_published_model_follows_the_paper_unless_the_data_is_the_users():
         return len(settings.data.corpora()), settings.trainer.batch_size, settings.trainer.clip
 
     assert recipe() == recipe("trainer=fsdp") == recipe("data=paper", "trainer=paper") == (9, 256, 1000)
+    assert recipe("experiment=short") == (3, 32, 1)
     assert recipe("data.path=mine.csv") == recipe("model.path=null") == (1, 32, 1)
     assert recipe("trainer.batch_size=8", "trainer.clip=2") == (9, 8, 2)
 
@@ -77,24 +78,23 @@ def test_a_dry_run_marks_the_replies_of_each_corpus_and_writes_nothing(command, 
     assert files_under(".") == before
 
 
-@pytest.mark.parametrize(("temperature", "cap"), [(0, 27), (0.8, 100)])
-def test_distill_trains_on_the_engines_replies_and_keeps_those_it_cannot_finish(run, temperature, cap, monkeypatch):
+def test_distill_trains_on_the_engines_replies_and_keeps_those_it_cannot_finish(run, monkeypatch):
     seen = []
     monkeypatch.setattr(regenerate, "PART", 10)
     monkeypatch.setattr("bitmtp.training.train.fit", lambda learner, steps, *_: seen.append(steps.examples[:]))
-    options = f"model.path={run}", "objective=distill", f"objective.regenerate={cap}"
-    quick(*options, f"objective.temperature={temperature}", "out=first")
+    options = f"model.path={run}", "objective=distill", "objective.regenerate=27"
+    quick(*options, "out=first")
     engine, finished = Engine.from_pretrained(run, "cpu"), []
     for index, (ids, in_reply) in enumerate(zip(seen[0]["ids"], seen[0]["in_reply"], strict=True)):
-        reply = engine.generate(questions(24)[index], "ar", cap, temperature=temperature, seed=index)
+        reply = engine.generate(questions(24)[index], "ar", 27)
         finished.append(reply.finish_reason == "stop")
         expected = reply.token_ids if finished[-1] else engine.chat.encode(stories("test")[index].solution)
         assert ids[in_reply].tolist() == [*expected, 0]
         assert ids[~in_reply].tolist() == engine.encode(questions(24)[index])
-    assert len(finished) == 24 and any(finished) and (temperature or not all(finished))
+    assert len(finished) == 24 and any(finished) and not all(finished)
 
     monkeypatch.setattr(regenerate, "Engine", None)  # a second run finds them made
-    quick(*options, f"objective.temperature={temperature}", "out=second")
+    quick(*options, "out=second")
     assert all(map(torch.equal, *(map(torch.tensor, found["ids"]) for found in seen)))
 
 
