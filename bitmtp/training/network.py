@@ -85,7 +85,7 @@ class Network(nn.Module):
         ).last_hidden_state.flatten(0, 1)
         head = (self.lm_head or self.model.embed_tokens).weight
         return Outputs(
-            RoundToInt8.apply(hidden) if self.rounds_head_input else hidden,
+            RoundToInt8.apply(hidden) if self.rounds_head_input else hidden.clone(),  # FSDP warns of views
             F.pad(head, (0, 0, 0, self.head_rows - len(head))),
             len(head),
         )
