@@ -18,13 +18,14 @@ tune() {
 distill=(objective=distill objective.regenerate=384)
 tune mtp &
 tune distill "${distill[@]}" &
-tune no-regenerate objective=distill objective.regenerate=0 &
-tune no-hold "${distill[@]}" objective.hold=0 &
 tune drafts-from-text "${distill[@]}" objective.sharpness=null &
-tune no-sharpening "${distill[@]}" objective.sharpness=1 &
-tune no-reach "${distill[@]}" objective.reach=false &
+unsharpened=("${distill[@]}" objective.sharpness=1)
+tune unsharpened "${unsharpened[@]}" &
+tune unsharpened-no-regenerate "${unsharpened[@]}" objective.regenerate=0 &
+tune unsharpened-no-hold "${unsharpened[@]}" objective.hold=0 &
+tune unsharpened-no-reach "${unsharpened[@]}" objective.reach=false &
+tune unsharpened-1e-3 "${unsharpened[@]}" trainer.learning_rate=1e-3 &
 tune mtp-1e-3 trainer.learning_rate=1e-3 &
-tune distill-1e-3 "${distill[@]}" trainer.learning_rate=1e-3 &
 for job in $(jobs -p); do wait "$job"; done
 head -n 3 "$out/mtp.md"
 tail -qn 1 "$out"/*.md

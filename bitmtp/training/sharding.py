@@ -16,6 +16,10 @@ def shard(network: Network, device: torch.device) -> None:
     policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
     for module in (*network.model.layers, network):
         fully_shard(module, mesh=mesh, mp_policy=policy)
+    # Layers are compiled inside FSDP's hooks, on whole weights. Told of FSDP, the compiler would take their head size
+    # for a variable, which FlexAttention cannot have.
+    for part in network.modules():
+        vars(part).pop("_is_fsdp_managed_module", None)
 
 
 def whole(tensor: Tensor) -> Tensor:

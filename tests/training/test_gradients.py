@@ -1,5 +1,7 @@
 """Every means to speed keeps the gradients of the simple form."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -116,6 +118,25 @@ def test_compiling_keeps_the_gradients(run, overrides, monkeypatch):
     )
     check_gradients(learner, 13 if ON_GPU else 3)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def test_sharding_leaves_the_compiled_graphs_as_they_are(run, monkeypatch):
+    def record(graph, _):
+        shapes[-1].append([str(getattr(node.meta.get("example_value"), "shape", "")) for node in graph.graph.nodes])
+        return graph
+
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=record))
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    shapes = []
+    try:
+        for trainer in ("default", "fsdp"):
+            shapes.append([])
+            learner = learner_for(run, "trainer.compile=true", f"trainer={trainer}")
+            learner.network(step_data(learner, some_examples(learner.start, 2)).micro_batches[0].sequences)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert shapes[0] == shapes[1] and len(shapes[0]) == 1
 
 
 def test_the_optimiser_is_adamw_on_clipped_gradients(run):
