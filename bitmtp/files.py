@@ -1,15 +1,17 @@
 """Reading and writing that never leaves half a result or replaces someone else's."""
 
 import gzip
+import hashlib
 import json
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, Any
 
+import xxhash
 from filelock import FileLock, Timeout
 
 from bitmtp.errors import BitMTPError, one_line
@@ -37,6 +39,14 @@ def check_version(record: dict[str, Any], known: int, path: Path) -> None:
         raise BitMTPError(
             f"{path} has format version {record.get('format_version')}, and this BitMTP reads {known}: upgrade BitMTP"
         )
+
+
+def hash_files(paths: Iterable[Path]) -> str:
+    digest = xxhash.xxh3_128()
+    for path in paths:
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)  # type: ignore[arg-type, return-value]
+    return digest.hexdigest()
 
 
 def require_unused(path: Path) -> None:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import xxhash
 from filelock import FileLock
 
-from bitmtp.files import read_json, remove_drafts, staged, write_json
+from bitmtp.files import hash_files, read_json, remove_drafts, staged, write_json
 
 SCHEMA = pa.schema({"ids": pa.list_(pa.int32()), "in_reply": pa.list_(pa.bool_())})
 EXAMPLES, NOTES = "examples.arrow", "notes.json"
@@ -56,4 +56,4 @@ def cached(key: str, make: Callable[[Notes], Iterable[pa.RecordBatch]]) -> tuple
 def _code_version() -> str:
     """An upgrade, or a researcher's edit, must not be answered with stale examples."""
     package = Path(__file__).parents[1]
-    return cache_key(*((package / name).read_bytes() for name in MAKERS))[:8]
+    return hash_files(package / name for name in MAKERS)[:8]

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from bitmtp.data.formats import Record
 from bitmtp.data.settings import Columns
-from bitmtp.errors import BitMTPError
 from bitmtp.models.chat import Message
 
 CHATS = ("messages", "conversations", "conversation")
@@ -28,7 +27,7 @@ ROLES = {
 }  # fmt: skip
 
 
-class Unusable(BitMTPError):
+class Unusable(Exception):
     """A record that cannot be trained on. The message completes "3 records ..."."""
 
 

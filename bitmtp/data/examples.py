@@ -73,8 +73,6 @@ class Encoder:
             if len(messages) > MANY_TURNS and self._least_length(messages) > self.max_length:
                 raise too_long
             ids, in_reply = self.chat.encode_conversation(messages, tools=tools)
-        except Unusable:
-            raise
         except BitMTPError as error:
             raise Unusable(f"where {error}") from None
         except TypeError:  # how the tokenizer refuses half of a surrogate pair

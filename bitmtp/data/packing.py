@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bitmtp.data.rows import IGNORED
+
 TILE = 128  # rows and keys that block-sparse attention visits or skips together
 ROW_MULTIPLE = 16  # sequence lengths that suit dense attention
 
@@ -71,7 +73,7 @@ class Packing:
             return Targets(*map(torch.from_numpy, (slots[index], tokens[index], weights[index] * counted, twins)))
 
         real = np.flatnonzero(depths == 0)[:, None]
-        supervised = tokens[real[:, 0]] >= 0
+        supervised = tokens[real[:, 0]] != IGNORED
         next_tokens = targets(real[supervised], np.ones(1, dtype=bool), text_slots[supervised, None])
 
         firsts, ahead = np.flatnonzero(depths == 1)[:, None], np.arange(self.block_size - 1)

@@ -1,6 +1,5 @@
 """A corpus as a stream of records, wherever it is kept."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,7 +7,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from datasets import load_dataset
 from pyarrow.parquet import ParquetFile
 
@@ -16,6 +14,7 @@ from bitmtp.data.formats import Numbered, Record, read_text_file
 from bitmtp.data.settings import EMBEDDED, Corpus
 from bitmtp.data.stories import stories
 from bitmtp.errors import BitMTPError, one_line
+from bitmtp.files import hash_files
 from bitmtp.models.source import looks_like_hub_id
 
 SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".gz", ".parquet")
@@ -43,8 +42,7 @@ def open_records(corpus: Corpus) -> Records:
         with _reading(corpus):
             dataset = load_dataset(corpus.path, corpus.name, split=corpus.split)
         return Records(corpus, dataset._fingerprint, "record", lambda: _numbered(dataset))
-    with file.open("rb") as content:
-        version = hashlib.file_digest(content, xxhash.xxh128).hexdigest()  # type: ignore[arg-type]
+    version = hash_files([file])
     if file.suffix.lower() == ".parquet":
         return Records(corpus, version, "record", lambda: _numbered(_parquet(file)))
     return Records(corpus, version, "line", lambda: read_text_file(file))

@@ -5,11 +5,10 @@ from importlib.metadata import distributions
 from itertools import islice
 from typing import Any
 
-import xxhash
-
 from bitmtp.devices import describe_device
 from bitmtp.evaluation.answers import Answerer
 from bitmtp.evaluation.task import hash_items
+from bitmtp.files import hash_files
 from bitmtp.models.checkpoint import Checkpoint
 from bitmtp.models.source import Source
 
@@ -51,11 +50,7 @@ def describe(checkpoint: Checkpoint, answerer: Answerer) -> dict[str, Any]:
 
 def _hash_weights(source: Source) -> str:
     """A training run rewrites its model folder, so a path does not identify a model."""
-    digest = xxhash.xxh3_128()
-    for path in sorted(source.folder.glob("*.safetensors")):
-        with path.open("rb") as file:
-            hashlib.file_digest(file, lambda: digest)  # type: ignore[arg-type, return-value]
-    return digest.hexdigest()
+    return hash_files(sorted(source.folder.glob("*.safetensors")))
 
 
 def _stage(checkpoint: Checkpoint) -> str | None:

@@ -16,7 +16,7 @@ from bitmtp.quant.scheme import HEAD, Quantization
 from bitmtp.training.attention import ATTENTION, block_mask, dense_mask
 from bitmtp.training.plan import Plan, any_rows
 
-HEAD_MULTIPLE = 128  # tensor cores are several times slower on Bonsai's odd vocabulary
+HEAD_MULTIPLE = 128  # the fast matmul kernels need aligned rows, and Bonsai's vocabulary is odd
 
 
 class Outputs(NamedTuple):

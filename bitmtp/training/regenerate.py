@@ -64,11 +64,10 @@ def _request(example: dict[str, list[int]], most_new_tokens: int, max_length: in
 
 def _batch_size(engine: Engine, requests: list[Request]) -> int:
     """As many as leave half of the card free. The replies do not depend on it."""
-    most, architecture = MOST_AT_ONCE[engine.device.type], engine.model.architecture
+    most = MOST_AT_ONCE[engine.device.type]
     if engine.device.type == "cpu":
         return most
     slots = max(len(request.prompt) + request.max_new_tokens for request in requests) + SPARE_SLOTS + CACHE_STEP
-    config = architecture.config
-    sequence = slots * config.num_hidden_layers * config.num_key_value_heads * architecture.head_size * 4
+    sequence = slots * engine.transformer.new_cache(1, 1).layers.nbytes
     fitting = torch.cuda.get_device_properties(engine.device).total_memory // 2 // sequence
     return min(most, 1 << max(fitting.bit_length() - 1, 0))  # few sizes, so that parts share captured graphs
