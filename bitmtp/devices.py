@@ -1,8 +1,9 @@
-"""Choosing and naming the device."""
+"""Choosing, naming and timing the device."""
 
 import platform
 import re
 from pathlib import Path
+from time import perf_counter
 
 import torch
 
@@ -20,6 +21,13 @@ def pick_device(name: str | torch.device | None) -> torch.device:
     if (device.index or 0) >= torch.cuda.device_count():
         raise BitMTPError(f"device is {name}, but PyTorch sees {torch.cuda.device_count()} GPUs")
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def clock(device: torch.device) -> float:
+    """Seconds, once the device has done all that it was given."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return perf_counter()
 
 
 def describe_device(device: torch.device) -> str:

@@ -6,7 +6,6 @@ Usage: training_speed.py [TRAIN OVERRIDE...] [--only plain|mtp|sft|distill...]
 import gc
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
-from time import perf_counter
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ from transformers import AutoModelForCausalLM
 
 from bitmtp.data.packing import Packing
 from bitmtp.data.steps import Steps
-from bitmtp.devices import describe_device, pick_device
+from bitmtp.devices import clock, describe_device, pick_device
 from bitmtp.quant.ternary import ternarize
 from bitmtp.training.learner import Learner
 from bitmtp.training.network import Network, RoundToInt8
@@ -111,20 +110,14 @@ def ours(start: Start, length: int, fabric: Fabric, objectives: list[str]) -> It
 
 def report(label: str, step: Step, device: torch.device) -> None:
     on_gpu = device.type == "cuda"
-
-    def clock() -> float:
-        if on_gpu:
-            torch.cuda.synchronize()
-        return perf_counter()
-
     for number in range(WARM_STEPS):
         step(number)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    began = clock()
+    began = clock(device)
     rows = sum(step(WARM_STEPS + number) for number in range(TIMED_STEPS))
     memory = f", {torch.cuda.max_memory_allocated() / 1e9:.1f} GB" if on_gpu else ""
-    print(f"{rows / (clock() - began):,.0f} rows/s{memory}: {label}", flush=True)
+    print(f"{rows / (clock(device) - began):,.0f} rows/s{memory}: {label}", flush=True)
 
 
 def main(fabric: Fabric) -> None:

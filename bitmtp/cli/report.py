@@ -12,18 +12,18 @@ MARKER = "report.json"  # a folder that has it holds a report of ours, which the
 
 def run(arguments: Namespace) -> None:
     from bitmtp.reporting.comparison import compare
-    from bitmtp.reporting.formats import escape_markdown, to_csv, to_latex, to_markdown
+    from bitmtp.reporting.formats import escape_markdown, file_name, to_csv, to_latex, to_markdown
     from bitmtp.reporting.page import render
-    from bitmtp.reporting.plots import draw
-    from bitmtp.reporting.tables import details_table, main_table, notes, numbers_table
+    from bitmtp.reporting.plots import draw, to_svg
+    from bitmtp.reporting.tables import main_table, notes, numbers_table, shown_tables
     from bitmtp.reporting.wandb_report import publish
 
     out, comparison = arguments.out or arguments.sweep / "report", compare(arguments.sweep)
     if not (out / MARKER).is_file():
         require_unused(out)
-    main, details = main_table(comparison), details_table(comparison)
+    main = main_table(comparison)
     listed = "\n".join(f"- {escape_markdown(note)}" for note in notes(comparison))
-    markdown = f"{to_markdown(main)}\n\n{listed}\n\n{to_markdown(details)}\n"
+    markdown = "\n\n".join([to_markdown(main), listed, *map(to_markdown, shown_tables(comparison).values())]) + "\n"
     figures = draw(comparison)
     page = render(comparison, figures)
     latex = "".join(f"% {' '.join(note.split())}\n" for note in notes(comparison)) + f"{to_latex(main)}\n"
@@ -32,7 +32,7 @@ def run(arguments: Namespace) -> None:
         "table.csv": to_csv(numbers_table(comparison)),
         "table.tex": latex,
         "report.html": page,
-    }
+    } | {f"{file_name(title)}.svg": to_svg(figure) for title, figure in figures.items()}
     write_json(out / MARKER, {"format_version": 1, "sweep": str(arguments.sweep)})
     for name, text in files.items():
         with staged(out / name) as draft:

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
-import torch
-
+from bitmtp.devices import clock
 from bitmtp.engine.backoff import Backoff
 from bitmtp.engine.decoder import Decoder, Wait
 from bitmtp.engine.modes import MODES, Mode
@@ -73,15 +72,9 @@ def serve(
 
 def _start(decoder: Decoder, place: int, job: Job, sampling: Sampling) -> float:
     """Prefill, and return the seconds that it took."""
-
-    def clock() -> float:
-        if decoder.device.type == "cuda":
-            torch.cuda.synchronize(decoder.device)
-        return perf_counter()
-
     generation = job.transcript.generation
     key = random.Random(generation.seed).getrandbits(63) if sampling.temperature else 0  # near seeds lie far apart
-    job.started = clock()
+    job.started = clock(decoder.device)
     decoder.prefill(place, job.prompt, job.limit, sampling, key)
-    generation.prefill_seconds = clock() - job.started
+    generation.prefill_seconds = clock(decoder.device) - job.started
     return generation.prefill_seconds

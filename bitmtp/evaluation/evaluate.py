@@ -51,4 +51,6 @@ def summary(results: dict[str, Any], folder: Path) -> str:
     if results["tokens"]:
         batch = f" at batch {results['batch_size']}" if results["batch_size"] > 1 else ""
         line += f", {results['tokens_per_second']:,.0f} tok/s{batch}, {results['tokens_per_pass']:.2f} tokens a pass"
+    if results.get("looping"):
+        line += f", {results['looping']} of the replies looping"
     return f"{line}. Results are in {folder}"

@@ -8,9 +8,23 @@ from typing import Any
 from bitmtp.engine.output import Commit
 from bitmtp.evaluation.task import Sample
 
+RUN = 8  # tokens
+
 
 def measure_speed(samples: list[Sample]) -> dict[str, Any]:
+    """A reply that loops is easy to draft, so the others are also measured alone."""
     generated = [sample for sample in samples if "decoded" in sample]
+    others = [sample for sample in generated if not loops(sample["token_ids"])]
+    return _figures(generated) | {"looping": len(generated) - len(others), "without_loops": _figures(others)}
+
+
+def loops(token_ids: list[int]) -> bool:
+    """Whether most of its runs of tokens repeat an earlier one."""
+    runs = list(zip(*(token_ids[start:] for start in range(RUN)), strict=False))
+    return 2 * len(set(runs)) < len(runs)
+
+
+def _figures(generated: list[Sample]) -> dict[str, Any]:
     if not generated:
         return {"tokens": 0, "tokens_per_second": None, "tokens_per_pass": None}
     tokens, passes, decoding, prefilling = (

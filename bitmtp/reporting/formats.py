@@ -13,6 +13,10 @@ class Table(NamedTuple):
     rows: list[list[Any]]
 
 
+def file_name(title: str) -> str:
+    return title.lower().replace(" ", "_")
+
+
 def escape_markdown(text: str) -> str:
     # Brackets make a link only before a parenthesis, and an underscore within a word is plain.
     return re.sub(r"([\\|`*<&$~]|\](?=\()|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))

@@ -1,6 +1,5 @@
 """The report as one HTML page, which loads nothing else."""
 
-import io
 from base64 import b64encode
 from collections.abc import Iterator
 from itertools import groupby
@@ -12,7 +11,8 @@ from matplotlib.figure import Figure
 
 from bitmtp.evaluation.task import Sample
 from bitmtp.reporting.comparison import Comparison
-from bitmtp.reporting.tables import PAPER, details_table, main_table, notes
+from bitmtp.reporting.plots import to_svg
+from bitmtp.reporting.tables import PAPER, main_table, notes, shown_tables
 
 SHOWN_ITEMS = 2  # of each task
 
@@ -22,7 +22,7 @@ def render(comparison: Comparison, figures: dict[str, Figure]) -> str:
     return environment.get_template("page.html").render(
         title=comparison.title,
         main=main_table(comparison),
-        details=details_table(comparison),
+        tables=shown_tables(comparison),
         notes=notes(comparison),
         paper=PAPER,
         plots={title: _data_url(figure) for title, figure in figures.items()},
@@ -62,6 +62,4 @@ def _examples(comparison: Comparison, column: str) -> Iterator[dict[str, Any]]:
 
 
 def _data_url(figure: Figure) -> str:
-    image = io.BytesIO()
-    figure.savefig(image, format="svg", metadata={"Date": None})
-    return f"data:image/svg+xml;base64,{b64encode(image.getvalue()).decode()}"
+    return f"data:image/svg+xml;base64,{b64encode(to_svg(figure).encode()).decode()}"

@@ -1,11 +1,12 @@
 """Quality against speed, and acceptance by position."""
 
+import io
 from itertools import zip_longest
 from statistics import fmean
 from textwrap import fill
 from typing import Any, cast
 
-from matplotlib import colormaps
+from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -36,6 +37,14 @@ def draw(comparison: Comparison) -> dict[str, Figure]:
     return figures
 
 
+def to_svg(figure: Figure) -> str:
+    """The same figure gives the same text."""
+    text = io.StringIO()
+    with rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}):
+        figure.savefig(text, format="svg", metadata={"Date": None})
+    return text.getvalue()
+
+
 def _quality(axes: Axes, line: Line, column: str, style: dict[str, Any]) -> Any:
     cell = line.cells.get(column)
     if not (cell and cell.score and cell.speed):
@@ -48,14 +57,22 @@ def _quality(axes: Axes, line: Line, column: str, style: dict[str, Any]) -> Any:
 
 
 def _acceptance(axes: Axes, line: Line, column: str, style: dict[str, Any]) -> Any:
-    curves = [one.record.get("acceptance", {}).get("by_position", []) for one in line.row.evaluations.values()]
-    shares = [fmean(position) for position in zip_longest(*filter(None, curves), fillvalue=0)]
-    if not shares:
+    records = [one.record for one in line.row.evaluations.values()]
+    if not (shares := _mean_shares(records)):
         return None
+    if any(record.get("looping") for record in records):
+        others = _mean_shares([record.get("without_loops", {}) for record in records])
+        axes.plot(range(1, len(others) + 1), others, linestyle="dashed", fillstyle="none", **style)
+        axes.set_title("Dashed: without looping replies", loc="right", fontsize=8)
     axes.set(xlabel="draft", ylabel="verifying passes that accepted it", ylim=(0, 1.03))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     return axes.plot(range(1, len(shares) + 1), shares, **style)[0]
+
+
+def _mean_shares(records: list[dict[str, Any]]) -> list[float]:
+    curves = [record.get("acceptance", {}).get("by_position") for record in records]
+    return [fmean(position) for position in zip_longest(*filter(None, curves), fillvalue=0)]
 
 
 def _errors(estimate: Estimate) -> list[list[float]]:

@@ -1,14 +1,22 @@
 """The report's tables, and the notes that go with them."""
 
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
 from bitmtp.reporting.comparison import MEAN, Cell, Comparison, Line
 from bitmtp.reporting.estimates import Estimate
 from bitmtp.reporting.formats import Table
 from bitmtp.reporting.paper import Figures, published
+from bitmtp.reporting.sweep import Row
 
 PAPER = "the paper, on an H20"
+
+
+def shown_tables(comparison: Comparison) -> dict[str, Table]:
+    """By title, those that follow the main table."""
+    tables = {"Details": details_table(comparison)}
+    return tables | {"Without looping replies": loops_table(comparison)} if _any_loops(comparison) else tables
 
 
 def main_table(comparison: Comparison) -> Table:
@@ -39,6 +47,28 @@ def details_table(comparison: Comparison) -> Table:
                     "{}/{}".format(*cell.identical) if cell.identical else "-", cell.partial or "-",
                 ])  # fmt: skip
     header = ["items", "score", "tok/s", "speed-up", "tokens a pass", "first token, ms", "same as ar", "partial"]
+    return Table(["task", "model", "decode", *header], rows)
+
+
+def loops_table(comparison: Comparison) -> Table:
+    """Each figure over all replies, and over those that do not loop."""
+    rows = []
+    for column in comparison.columns:
+        for row, baseline, cells in comparison.lines:
+            if (cell := cells.get(column)) and cell.speed:
+                tasks = [task for task in row.evaluations if cells[task].speed] if column == MEAN else [column]
+                records = [row.evaluations[task].record for task in tasks]
+                rate = _mean_without_loops(row, tasks, "tokens_per_second")
+                divisor = baseline and cell.speed_up and _mean_without_loops(baseline, tasks, "tokens_per_second")
+                per_pass = _mean_without_loops(row, tasks, "tokens_per_pass")
+                rows.append([
+                    column, row.model, row.mode,
+                    f"{sum(r.get('looping', 0) for r in records)}/{sum(r['n'] for r in records)}",
+                    f"{fmean(r['tokens_per_pass'] for r in records):.2f}", f"{per_pass:.2f}" if per_pass else "-",
+                    f"{cell.speed_up.value:.2f}x" if cell.speed_up else "-",
+                    f"{rate / divisor:.2f}x" if rate and divisor else "-",
+                ])  # fmt: skip
+    header = ["looping", "tokens a pass", "tokens a pass without", "speed-up", "speed-up without"]
     return Table(["task", "model", "decode", *header], rows)
 
 
@@ -78,7 +108,18 @@ def notes(comparison: Comparison) -> list[str]:
         found.append("Above batch 1, tok/s is the total of the batch, and does not compare with the paper's.")
     if any(cell.partial for line in comparison.lines for cell in line.cells.values()):
         found.append("† marks a partial run; the details say how.")
+    if _any_loops(comparison):
+        found.append("Some replies loop, which is easy to draft. The last table leaves them out.")
     return [*found, *comparison.refusals, "The details give 95% intervals over items, not over repeated runs."]
+
+
+def _any_loops(comparison: Comparison) -> bool:
+    return any(one.record.get("looping") for line in comparison.lines for one in line.row.evaluations.values())
+
+
+def _mean_without_loops(row: Row, tasks: list[str], figure: str) -> float | None:
+    values = [row.evaluations[task].record.get("without_loops", {}).get(figure) for task in tasks]
+    return fmean(values) if all(values) else None
 
 
 def _published(line: Line) -> Figures:

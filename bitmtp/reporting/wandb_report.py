@@ -6,7 +6,8 @@ from matplotlib.figure import Figure
 
 from bitmtp.errors import BitMTPError, one_line
 from bitmtp.reporting.comparison import Comparison
-from bitmtp.reporting.tables import details_table, main_table, notes, numbers_table
+from bitmtp.reporting.formats import file_name
+from bitmtp.reporting.tables import main_table, notes, numbers_table, shown_tables
 from bitmtp.tracking import LoggerSettings, wandb_run
 
 SPEC = "wandb_report.json"
@@ -19,11 +20,9 @@ def publish(comparison: Comparison, figures: dict[str, Figure], page: str, setti
         import wandb
         import wandb_workspaces.reports.v2 as wr
 
-        tables = {
-            "results": main_table(comparison),
-            "details": details_table(comparison),
-            "numbers": numbers_table(comparison),
-        }
+        shown = shown_tables(comparison)
+        tables = {"results": main_table(comparison), "numbers": numbers_table(comparison)}
+        tables |= {file_name(title): table for title, table in shown.items()}
         run.log(
             {name: wandb.Table([*table.header], table.rows) for name, table in tables.items()}
             | {title: wandb.Image(figure) for title, figure in figures.items()}
@@ -38,7 +37,8 @@ def publish(comparison: Comparison, figures: dict[str, Figure], page: str, setti
     blocks = [whole_width(wr.WeavePanelSummaryTable, table_name="results"), *map(wr.P, notes(comparison))]
     for title in figures:
         blocks += [wr.H2(title), whole_width(wr.MediaBrowser, media_keys=[title])]
-    blocks += [wr.H2("Details"), whole_width(wr.WeavePanelSummaryTable, table_name="details")]
+    for title in shown:
+        blocks += [wr.H2(title), whole_width(wr.WeavePanelSummaryTable, table_name=file_name(title))]
     blocks += [wr.H2("Samples"), whole_width(wr.MediaBrowser, media_keys=["page"])]
     report = wr.Report(
         run.project, run.entity or "offline", f"BitMTP: {comparison.title}", blocks=blocks, width="fluid"

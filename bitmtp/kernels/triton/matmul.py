@@ -8,15 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from bitmtp.kernels.operands import Activations, Finish
-from bitmtp.kernels.triton.launch import card, claim_shared_memory, launch, let_next_start, prefetch, wait_for_inputs
+from bitmtp.kernels.triton.launch import claim_shared_memory, launch, let_next_start, prefetch, wait_for_inputs
 from bitmtp.kernels.triton.rowwise import add_residual
-from bitmtp.kernels.triton.tiles import NARROW, choose_tiles
+from bitmtp.kernels.triton.tiles import choose_tiles, ternary_options
 from bitmtp.kernels.triton.unpacking import load_in_place, unpack
 from bitmtp.quant.packing import PackedMatrix, Weight
 from bitmtp.quant.screen import Screen
 
 DENSE_STEP_BYTES = 256  # of a row of inputs
-REGISTERS_FOR_THREE = 160  # a thread's, if three narrow programs and a small kernel are to share a multiprocessor
 
 
 def linear(x: Activations, weight: Weight | Screen, prefill: bool) -> Tensor:
@@ -42,16 +41,9 @@ def _multiply(x: Activations, weight: Weight | Screen, activation: str | None, p
     if not isinstance(weight, PackedMatrix):
         launch(_dense_kernel, grid, x.values, values, scales, out, rows, **sizes)
         return out
-    if tiles.preload and tiles.outputs == NARROW and tiles.rows <= 16 and tiles.span >= 15:
-        sizes["maxnreg"] = REGISTERS_FOR_THREE
-    if x.values.dtype == torch.float32 and card().shared_memory < 128 << 10:
-        sizes["num_stages"] = 2  # three would not fit
-    # The matrix that narrows follows the largest, and would crowd into the few multiprocessors which that leaves.
-    spread = tiles.preload and tiles.alone and inputs > 2 * outputs and card().dependent_launch
-    launch(
-        _ternary_kernel, grid, *x, values, scales, out, rows, **sizes, early=tiles.preload, PRELOAD=tiles.preload,
-        SCALE_STRIDE=outputs if len(weight.scales) > 1 else 0, CLAIM=card().shared_memory // 2 if spread else 0,
-    )  # fmt: skip
+    sizes |= ternary_options(tiles, outputs, inputs, x.values.itemsize)
+    scale_stride = outputs if len(weight.scales) > 1 else 0
+    launch(_ternary_kernel, grid, *x, values, scales, out, rows, **sizes, SCALE_STRIDE=scale_stride)
     return out
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from bitmtp.kernels.operands import Rows
 from bitmtp.kernels.triton.launch import launch, let_next_start, wait_for_inputs
-from bitmtp.kernels.triton.rowwise import sum_parts
+from bitmtp.kernels.triton.rowwise import AMPLE_REGISTERS, sum_parts
 
 HEADS_A_PROGRAM = 8
 
@@ -19,7 +19,7 @@ def rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: 
     launch(
         _rotate_kernel, (count, triton.cdiv(heads + stored_heads, HEADS_A_PROGRAM)), qkv, gains, angles, rows.slots,
         rows.positions, rows.sequences, queries, cache, count, rows.slots.shape[1], capacity, eps,
-        PARTS=parts, HEADS=heads, KV_HEADS=stored_heads // 2, SIZE=size, BLOCK=HEADS_A_PROGRAM, maxnreg=128,
+        PARTS=parts, HEADS=heads, KV_HEADS=stored_heads // 2, SIZE=size, BLOCK=HEADS_A_PROGRAM, maxnreg=AMPLE_REGISTERS,
     )  # fmt: skip
     return queries
 

@@ -14,6 +14,7 @@ from bitmtp.quant import activations
 INT8_MAX = tl.constexpr(activations.INT8_MAX)
 SMALLEST_RANGE = tl.constexpr(activations.SMALLEST_RANGE)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+AMPLE_REGISTERS = 128  # unless told so, the assembler saves them by loading a few values at a time
 
 
 def add_residual(hidden: Tensor, update: Tensor | None, finish: Finish) -> Activations:
@@ -32,8 +33,7 @@ def empty_activations(rows: int, size: int, finish: Finish, device: torch.device
 
 
 def row_options(size: int) -> dict[str, Any]:
-    """Unless told that registers are plentiful, the assembler saves them by loading a few values at a time."""
-    return {"num_warps": min(max(triton.next_power_of_2(size) // 256, 1), 16), "maxnreg": 128}
+    return {"num_warps": min(max(triton.next_power_of_2(size) // 256, 1), 16), "maxnreg": AMPLE_REGISTERS}
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """How a matmul is cut among programs, from its shape and the card's size. The limits come from whole passes."""
 
 from math import ceil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton import cdiv, next_power_of_2
 
@@ -11,6 +11,7 @@ NARROW, WIDE, MOST_ROWS = 64, 128, 64  # outputs and rows in a tile
 MOST_PARTS, SHORTEST_SPAN = 8, 4
 # What a multiprocessor's registers hold: steps in a program, and steps x rows over its narrow programs.
 LONGEST_PRELOAD, MOST_PRELOADED = 20, 1280
+REGISTERS_FOR_THREE = 160  # a thread's, if three narrow programs and a small kernel are to share a multiprocessor
 
 
 class Tiles(NamedTuple):
@@ -40,6 +41,19 @@ def choose_tiles(rows: int, outputs: int, steps: int, integer: bool, whole: bool
     tile_outputs = WIDE if tile_rows >= 16 and 0.7 <= load(WIDE) <= 1 else NARROW
     preload = span <= LONGEST_PRELOAD and max(ceil(load(NARROW)), 2) * span * tile_rows <= MOST_PRELOADED
     return Tiles(tile_outputs, tile_rows, span, parts, preload, alone=load(tile_outputs) <= 1)
+
+
+def ternary_options(tiles: Tiles, outputs: int, inputs: int, input_bytes: int) -> dict[str, Any]:
+    """How the programs of a ternary matmul share the card's registers and memory."""
+    options: dict[str, Any] = {"early": tiles.preload, "PRELOAD": tiles.preload, "CLAIM": 0}
+    if tiles.preload and tiles.outputs == NARROW and tiles.rows <= 16 and tiles.span >= 15:
+        options["maxnreg"] = REGISTERS_FOR_THREE
+    if input_bytes == 4 and card().shared_memory < 128 << 10:
+        options["num_stages"] = 2  # three would not fit
+    # The matrix that narrows follows the largest, and would crowd into the few multiprocessors which that leaves.
+    if tiles.preload and tiles.alone and inputs > 2 * outputs and card().dependent_launch:
+        options["CLAIM"] = card().shared_memory // 2
+    return options
 
 
 def _span(outputs: int, steps: int) -> int:
