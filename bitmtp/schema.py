@@ -1,8 +1,8 @@
 """The base of every settings group and stored record."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ImportString, TypeAdapter, ValidationError
 
 from bitmtp.errors import BitMTPError, one_line
 
@@ -16,6 +16,7 @@ class Schema(BaseModel):
 
 
 S = TypeVar("S", bound=Schema)
+T = TypeVar("T")
 
 
 def checked(schema: type[S], **values: Any) -> S:
@@ -24,3 +25,19 @@ def checked(schema: type[S], **values: Any) -> S:
         return schema(**values)
     except ValidationError as error:
         raise BitMTPError(one_line(error)) from None
+
+
+def require_choice(name: str, value: object, literal: Any) -> None:
+    if value not in get_args(literal):
+        raise BitMTPError(f"{name} must be {' or '.join(get_args(literal))}, not {value!r}")
+
+
+def named_class(setting: str, name: str, base: type[T]) -> type[T]:
+    """How a config brings in a researcher's own task or objective."""
+    try:
+        found = TypeAdapter[Any](ImportString).validate_python(name)
+    except ValidationError as error:
+        raise BitMTPError(f"{setting}{one_line(error)}") from error
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise BitMTPError(f"{setting} must name a subclass of {base.__name__}, not {name}")
+    return found

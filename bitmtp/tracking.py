@@ -43,5 +43,9 @@ def wandb_run(settings: LoggerSettings, folder: Path, job_type: str, config: dic
         )
     except wandb.Error as error:
         raise BitMTPError(f"cannot start a W&B run: {one_line(error)}") from error
-    with run:
+    status = 1
+    try:  # `with run` would print a traceback for bad input
         yield run
+        status = 0
+    finally:
+        run.finish(status)

@@ -54,8 +54,9 @@ def main() -> None:
     prompts = [example["ids"][: example["in_reply"].argmax()].tolist() for example in examples.table]
     for path in [arguments.start, *arguments.models]:
         model = Engine.from_pretrained(path)
-        modes = ("spec", FUSED) if model.model.drafting else ("ar", "ar")
-        spec, fused = (model.generate_many(prompts, mode, arguments.max_new_tokens) for mode in modes)
+        modes = ("spec", FUSED) if model.model.drafting else ("ar",)
+        replies = [model.generate_many(prompts, mode, arguments.max_new_tokens) for mode in modes]
+        spec, fused = replies[0], replies[-1]
         ended = [reply for reply in fused if reply.finish_reason == "stop"]  # the others mostly loop, and draft well
         speeds = [*map(tokens_a_pass, (spec, fused, ended)), f"{len(ended)}/{len(fused)}"]
         rows.append([Path(path).name, *speeds, *closeness(start, model, examples)])

@@ -22,4 +22,4 @@ for file in "$out/rest.jsonl" "$data/gsm8k_train.jsonl.gz"; do
     tune model.path="$out/release" data.path="$file" trainer.latent_spread=$spread out="$out/$name-$spread" &
   done
 done
-wait
+for job in $(jobs -p); do wait "$job"; done

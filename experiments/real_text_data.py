@@ -10,9 +10,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from datasets import Dataset, disable_progress_bars
 from omegaconf import OmegaConf
 
+from bitmtp.data.formats import read_text_file
 from bitmtp.evaluation.task import local_file, read_records
 
 Turn = tuple[str, str]
@@ -46,7 +46,7 @@ def training_sets(data: Path) -> Iterator[tuple[str, int, list[Turn]]]:
     boxed, in_a_block = instruction("math500"), instruction("mbpp_plus")
     yield "GSM8K", GSM8K_TURNS, [(f"Question: {r['question']}\nAnswer:", r["answer"]) for r in gsm8k]
     yield "MATH", 1, [(f"{r['problem']}\n\n{boxed}", r["solution"]) for r in math]
-    teacher = Dataset.from_json(str(local_file(data, "gpteacher_codegen.json")))
+    teacher = [record for _, record in read_text_file(local_file(data, "gpteacher_codegen.json"))]
     yield "GPTeacher", 1, [(f"{r['instruction']}\n\n{r['input'] or ''}".strip(), r["response"]) for r in teacher]
     problems = [f'{in_a_block}\n\n```python\n"""\n{r["text"]}\n{r["test_list"][0]}\n"""\n```' for r in mbpp]
     programs = [f"```python\n{r['code']}\n```".replace("\r", "") for r in mbpp]
@@ -76,5 +76,4 @@ def main(data: Path, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    disable_progress_bars()
     main(*map(Path, sys.argv[1:]))

@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM
 from bitmtp.data.packing import Packing
 from bitmtp.data.steps import Steps
 from bitmtp.devices import clock, describe_device, pick_device
+from bitmtp.models.model import block_size_of
 from bitmtp.quant.ternary import ternarize
 from bitmtp.training.learner import Learner
 from bitmtp.training.network import Network, RoundToInt8
@@ -87,7 +88,7 @@ def ours(start: Start, length: int, fabric: Fabric, objectives: list[str]) -> It
         frozen = Network(start.architecture, start.scheme, plan).eval() if settings.objective.hold else None
         learner.objective = Objective(settings.objective, learner.network, frozen, plan)
         drafting, coverage = None if name == "sft" else start.drafting, settings.objective.coverage
-        block = drafting.block_size if drafting else 1
+        block = block_size_of(drafting)
         # With its blocks, which vary a little, such an example just fits the sequence.
         filling = int((length - 2 * (block - 1)) / (1 + coverage * (block - 1) / block)) + 1
         chats = rng.integers(length // 16, length // 3, 4 * SEQUENCES)

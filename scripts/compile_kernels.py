@@ -16,14 +16,15 @@ from omegaconf import OmegaConf
 from triton.backends.compiler import GPUTarget
 
 from bitmtp import Engine
+from bitmtp.benchmark.steps import DRAFTING
 from bitmtp.engine.modes import MODES, Mode
 from bitmtp.engine.passes import make_pass, make_rules
 from bitmtp.engine.runtime import Runtime
-from bitmtp.evaluation.benchmark import DRAFTING
+from bitmtp.engine.sampling import GREEDY, Sampling
 from bitmtp.models.architecture import Architecture
 from bitmtp.models.forms import Packed
 from bitmtp.models.model import Model, new_quantization
-from bitmtp.models.source import ModelSettings
+from bitmtp.models.settings import ModelSettings
 from bitmtp.quant.packing import PackedMatrix, Weight
 
 # Generation, multiprocessors, and the KiB of shared memory that one program may have.
@@ -71,7 +72,7 @@ def main(card: str, *overrides: str) -> None:
         decoder = engine.decoder(1)
         engine.logits([0])
         for mode in WIDTHS:
-            sampled = (mode.rows == 16,) * 3
+            sampled = (Sampling(temperature=1, top_k=2, top_p=0.5) if mode.rows == 16 else GREEDY).stages
             rules = make_rules(mode, DRAFTING)
             make_pass(engine.transformer, decoder.cache, decoder.batch, rules, sampled, Runtime(graphs=False))()
 

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 
 from pydantic import PositiveInt
 
+from bitmtp.benchmark.cold_start import CACHE_SLOTS, FIRST_PROMPT, cold_start
 from bitmtp.cli.command import run_command
 from bitmtp.cli.models import open_checkpoint
+from bitmtp.engine.settings import EngineSettings
 from bitmtp.errors import BitMTPError
-from bitmtp.evaluation.cold_start import CACHE_SLOTS, FIRST_PROMPT, cold_start
-from bitmtp.evaluation.settings import EngineSettings
-from bitmtp.models.source import ModelSettings
+from bitmtp.models.settings import ModelSettings
 from bitmtp.reporting.formats import Table, to_markdown
 
 if TYPE_CHECKING:
+    from bitmtp.benchmark.steps import Timing, Workload
     from bitmtp.engine.engine import Engine
-    from bitmtp.evaluation.benchmark import Timing, Workload
     from bitmtp.models.checkpoint import Checkpoint
     from bitmtp.models.model import Model
 
@@ -32,9 +32,9 @@ class BenchSettings(EngineSettings):
 
 
 def run(settings: BenchSettings) -> None:
+    from bitmtp.benchmark.steps import DRAFTING, Workload
     from bitmtp.devices import describe_device, pick_device
     from bitmtp.engine.engine import Engine
-    from bitmtp.evaluation.benchmark import DRAFTING, Workload
 
     chosen, device = settings.model, pick_device(settings.device)
     checkpoint = open_checkpoint(chosen.path, chosen) if chosen.path else None
@@ -54,7 +54,7 @@ def run(settings: BenchSettings) -> None:
     del engine  # leaves its memory to the baseline
     times = {"BitMTP": (plain.step_seconds, plain.prefill_seconds)}
     if settings.baseline:
-        from bitmtp.evaluation.baseline import time_transformers
+        from bitmtp.benchmark.baseline import time_transformers
 
         name = "Transformers, bfloat16, " + ("compiled static cache" if device.type == "cuda" else "static cache")
         times[name] = time_transformers(model.architecture, device, workload)
@@ -63,8 +63,9 @@ def run(settings: BenchSettings) -> None:
 
 
 def _random_model(chosen: ModelSettings) -> "Model":
+    from bitmtp.benchmark.random_weights import random_model
     from bitmtp.models.architecture import Architecture
-    from bitmtp.models.model import new_quantization, random_model
+    from bitmtp.models.model import new_quantization
 
     if not chosen.shape:
         raise BitMTPError("name a model config that has a shape, or pass model.path=FOLDER")
@@ -74,7 +75,7 @@ def _random_model(chosen: ModelSettings) -> "Model":
 
 def _print_steps(engine: "Engine", workload: "Workload") -> "Timing":
     """Returns the timing of plain decoding."""
-    from bitmtp.evaluation.benchmark import bandwidth, bytes_a_step, time_steps
+    from bitmtp.benchmark.steps import bandwidth, bytes_a_step, time_steps
 
     size, rate = bytes_a_step(engine, workload), bandwidth(engine.device)
     floor, timings = size / rate, list(time_steps(engine, workload))

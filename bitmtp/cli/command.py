@@ -46,12 +46,7 @@ def quieten_libraries() -> None:
     for name in ("HF_DATASETS_DISABLE_PROGRESS_BARS", "HF_HUB_DISABLE_PROGRESS_BARS"):
         os.environ.setdefault(name, "0" if sys.stderr.isatty() else "1")
     os.environ.setdefault("DATASETS_VERBOSITY", "critical")  # it logs the errors that we report
-    for name in (
-        "lightning.pytorch.utilities",
-        "lightning.pytorch.accelerators",
-        "lightning.fabric.utilities",
-        "lm_eval",
-    ):
+    for name in ("lightning.pytorch.utilities", "lightning.fabric.utilities", "lm_eval"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
     warnings.filterwarnings("ignore", "`gradient_checkpointing_enable`")  # its successor is not in Transformers 5.17

@@ -7,7 +7,7 @@ from bitmtp.cli.command import run_command
 from bitmtp.cli.models import choose_model, open_checkpoint
 from bitmtp.errors import BitMTPError
 from bitmtp.files import require_unused, staged
-from bitmtp.models.source import ModelSettings
+from bitmtp.models.settings import ModelSettings
 from bitmtp.schema import Schema
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from pydantic import NonNegativeInt, PositiveInt
 from bitmtp.cli.command import run_command
 from bitmtp.cli.models import choose_model, load_engine, open_checkpoint
 from bitmtp.engine.modes import Mode
+from bitmtp.engine.settings import EngineSettings
 from bitmtp.errors import BitMTPError
-from bitmtp.evaluation.settings import EngineSettings
 
 
 class GenerateSettings(EngineSettings):

@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING
 
 from bitmtp.cli.sweeps import current_sweep
+from bitmtp.engine.settings import EngineSettings
 from bitmtp.errors import BitMTPError
-from bitmtp.evaluation.settings import EngineSettings
-from bitmtp.models.source import ModelSettings, locate
+from bitmtp.models.settings import ModelSettings
+from bitmtp.models.source import locate
 from bitmtp.training.runs import newest_finished_model
 
 if TYPE_CHECKING:
@@ -31,7 +32,9 @@ def open_checkpoint(path: str, settings: ModelSettings) -> "Checkpoint":
     source = locate(path, settings.revision)
     from bitmtp.models.checkpoint import Checkpoint
 
-    return Checkpoint(source, settings.weights, settings.int8_activations)
+    checkpoint = Checkpoint(source, settings.weights, settings.int8_activations)
+    settings.require_agreement(checkpoint.model.quantization)
+    return checkpoint
 
 
 def load_engine(checkpoint: "Checkpoint", settings: EngineSettings) -> "Engine":

@@ -15,7 +15,7 @@ from bitmtp.files import hash_files, read_json, remove_drafts, staged, write_jso
 
 SCHEMA = pa.schema({"ids": pa.list_(pa.int32()), "in_reply": pa.list_(pa.bool_())})
 EXAMPLES, NOTES = "examples.arrow", "notes.json"
-MAKERS = ("data/conversations.py", "data/examples.py", "data/formats.py", "data/stories.py", "models/chat.py")
+MAKERS = ("data/*.py", "models/chat.py", "files.py")
 Notes = dict[str, Any]
 
 
@@ -56,4 +56,4 @@ def cached(key: str, make: Callable[[Notes], Iterable[pa.RecordBatch]]) -> tuple
 def _code_version() -> str:
     """An upgrade, or a researcher's edit, must not be answered with stale examples."""
     package = Path(__file__).parents[1]
-    return hash_files(package / name for name in MAKERS)[:8]
+    return hash_files(file for pattern in MAKERS for file in sorted(package.glob(pattern)))[:8]

@@ -1,7 +1,6 @@
 """Examples' rows, shared out among micro-batches and packed into sequences."""
 
 import heapq
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitmtp.data.rows import IGNORED
+from bitmtp.data.rows import IGNORED, ExampleRows
 
 TILE = 128  # rows and keys that block-sparse attention visits or skips together
 ROW_MULTIPLE = 16  # sequence lengths that suit dense attention
@@ -46,48 +45,53 @@ class Packing:
     sparse: bool  # whether attention skips what a row cannot see
     block_size: int
 
-    def share_out(self, examples: Sequence[np.ndarray], ranks: int) -> list[list[np.ndarray]]:
+    def share_out(self, examples: list[ExampleRows], ranks: int) -> list[list[ExampleRows]]:
         """Groups of nearly equal size, as few as fit, and equally many for each rank. Some may be empty."""
-        examples = sorted(examples, key=lambda rows: -rows.shape[1])
-        needed = sum(min(rows.shape[1], self.most_rows) for rows in examples) / self.most_rows
+        examples = sorted(examples, key=lambda rows: -rows.size)
+        needed = sum(min(rows.size, self.most_rows) for rows in examples) / self.most_rows
         count = int(np.ceil(needed / ranks)) * ranks
         while True:
-            groups: list[list[np.ndarray]] = [[] for _ in range(count)]
+            groups: list[list[ExampleRows]] = [[] for _ in range(count)]
             loads = [(0, index) for index in range(count)]
             for rows in examples:
                 load, index = loads[0]
                 groups[index].append(rows)
-                heapq.heapreplace(loads, (load + rows.shape[1], index))
+                heapq.heapreplace(loads, (load + rows.size, index))
             if all(load <= self.most_rows or len(groups[index]) == 1 for load, index in loads):
                 return groups
             count += ranks
 
-    def pack(self, examples: Sequence[np.ndarray]) -> MicroBatch:
-        """`examples` are as `example_rows` gives them."""
+    def pack(self, examples: list[ExampleRows]) -> MicroBatch:
         sequences, slots = self._lay_out(examples)
-        text, text_slots = self._lay_out([rows[:, rows[3] == rows[4]] for rows in examples])
-        _, tokens, weights, positions, parents = np.hstack(examples)
-        depths = positions - parents
+        text, text_slots = self._lay_out([rows.without_blocks() for rows in examples])
+        rows = ExampleRows.join(examples)
+        depths = rows.positions - rows.parents
 
-        def targets(index: np.ndarray, counted: np.ndarray, twins: np.ndarray) -> Targets:
-            return Targets(*map(torch.from_numpy, (slots[index], tokens[index], weights[index] * counted, twins)))
+        def targets(index: np.ndarray, counted: np.ndarray | bool, twins: np.ndarray) -> Targets:
+            fields = slots[index], rows.targets[index], rows.weights[index] * counted, twins
+            return Targets(*map(torch.from_numpy, fields))
 
-        real = np.flatnonzero(depths == 0)[:, None]
-        supervised = tokens[real[:, 0]] != IGNORED
-        next_tokens = targets(real[supervised], np.ones(1, dtype=bool), text_slots[supervised, None])
+        def next_tokens() -> Targets:
+            real = np.flatnonzero(depths == 0)
+            supervised = rows.targets[real] != IGNORED
+            return targets(real[supervised, None], True, text_slots[supervised, None])
 
-        firsts, ahead = np.flatnonzero(depths == 1)[:, None], np.arange(self.block_size - 1)
-        present = np.pad(depths, (0, self.block_size))[firsts + ahead] == ahead + 1
-        masks = firsts + ahead * present
-        row_starts = slots - slots % sequences.tokens.shape[1] + sequences.starts.flatten().numpy()[slots]
-        return MicroBatch(sequences, text, next_tokens, targets(masks, present, (row_starts + positions)[masks]))
+        def drafts() -> Targets:
+            """A block that its reply cut short is padded with its first row, uncounted."""
+            firsts, ahead = np.flatnonzero(depths == 1)[:, None], np.arange(self.block_size - 1)
+            present = np.pad(depths, (0, self.block_size))[firsts + ahead] == ahead + 1
+            masks = firsts + ahead * present
+            example_starts = slots - slots % sequences.tokens.shape[1] + sequences.starts.flatten().numpy()[slots]
+            return targets(masks, present, twins=(example_starts + rows.positions)[masks])
 
-    def _lay_out(self, examples: Sequence[np.ndarray]) -> tuple[Sequences, np.ndarray]:
+        return MicroBatch(sequences, text, next_tokens(), drafts())
+
+    def _lay_out(self, examples: list[ExampleRows]) -> tuple[Sequences, np.ndarray]:
         """Also gives each row's place in the flattened sequences.
 
         Dense attention pays for a whole sequence, so its sequences are only as long as the longest example.
         """
-        sizes = [rows.shape[1] for rows in examples]
+        sizes = [rows.size for rows in examples]
         # The compiler would treat a single tile as a case of its own.
         needed, multiple = (max(sum(sizes), 2 * TILE), TILE) if self.sparse else (max(sizes), ROW_MULTIPLE)
         length = -(-needed // multiple) * multiple
@@ -97,7 +101,8 @@ class Packing:
         for rows, size in zip(examples, sizes, strict=True):
             sequence = np.argmax(filled + size <= length)
             place = slice(filled[sequence], filled[sequence] + size)
-            packed[:-1, sequence, place], packed[-1, sequence, place] = rows[[0, 3, 4]], place.start
+            packed[:-1, sequence, place] = rows.tokens, rows.positions, rows.parents
+            packed[-1, sequence, place] = place.start
             filled[sequence] = place.stop
             slots.append(sequence * length + np.arange(place.start, place.stop))
         return Sequences(*(torch.tensor(field[filled > 0]) for field in packed)), np.concatenate(slots)

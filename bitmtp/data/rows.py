@@ -1,5 +1,7 @@
 """An example's training rows: its tokens, then its mask blocks."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from bitmtp.models.model import Drafting
@@ -7,18 +9,35 @@ from bitmtp.models.model import Drafting
 IGNORED = -100
 
 
-def example_rows(ids: np.ndarray, in_reply: np.ndarray, drafting: Drafting | None, anchors: np.ndarray) -> np.ndarray:
-    """[5, rows], with a block hung on each anchor. For each row:
+class ExampleRows(NamedTuple):
+    """Each field has a value for every row. Positions and parents mean what they do in the engine."""
 
-    its token; the token that it should predict, or IGNORED; how often its loss counts; its position; and its parent.
-    The last two mean what they do in the engine.
-    """
+    tokens: np.ndarray
+    targets: np.ndarray  # the token that it should predict, or IGNORED
+    weights: np.ndarray  # how often its loss counts
+    positions: np.ndarray
+    parents: np.ndarray
+
+    @classmethod
+    def join(cls, parts: "list[ExampleRows]") -> "ExampleRows":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    @property
+    def size(self) -> int:
+        return len(self.tokens)
+
+    def without_blocks(self) -> "ExampleRows":
+        return ExampleRows(*(field[self.positions == self.parents] for field in self))
+
+
+def example_rows(ids: np.ndarray, in_reply: np.ndarray, drafting: Drafting | None, anchors: np.ndarray) -> ExampleRows:
+    """With a block hung on each anchor."""
     positions = np.arange(len(ids) - 1)  # the last token is only a target
-    supervised = in_reply[1:]
+    ids, supervised = ids.astype(np.int64), in_reply[1:]
     weights = supervised.astype(np.int64)
     # The paper repeats an anchor as its block's first row. That row would equal this one, so it counts twice.
     weights[anchors] += 1
-    clean = np.stack([ids[:-1], np.where(supervised, ids[1:], IGNORED), weights, positions, positions])
+    clean = ExampleRows(ids[:-1], np.where(supervised, ids[1:], IGNORED), weights, positions, positions)
     if drafting is None:
         return clean
 
@@ -28,7 +47,7 @@ def example_rows(ids: np.ndarray, in_reply: np.ndarray, drafting: Drafting | Non
     in_same_reply = reply[ahead] == reply[parents]
     ahead, parents = ahead[in_same_reply], parents[in_same_reply]
     masks = np.full_like(ahead, drafting.mask_token_id)
-    return np.hstack([clean, np.stack([masks, ids[ahead + 1], np.ones_like(ahead), ahead, parents])])
+    return ExampleRows.join([clean, ExampleRows(masks, ids[ahead + 1], np.ones_like(ahead), ahead, parents)])
 
 
 def draw_anchors(in_reply: np.ndarray, spacing: float, rng: np.random.Generator) -> np.ndarray:

@@ -8,10 +8,10 @@ import numpy as np
 from datasets import Dataset
 
 from bitmtp.data.packing import MicroBatch, Packing
-from bitmtp.data.rows import draw_anchors, example_rows
+from bitmtp.data.rows import ExampleRows, draw_anchors, example_rows
 from bitmtp.models.model import Drafting
 
-IDLE = np.zeros((5, 1), dtype=np.int64)  # a row of no weight, for a rank that must keep in step with the others
+IDLE = ExampleRows(*np.zeros((5, 1), dtype=np.int64))  # of no weight, for a rank that must keep in step with others
 
 
 class StepData(NamedTuple):
@@ -45,7 +45,7 @@ class Steps:
                 anchors = draw_anchors(in_reply, self.drafting.block_size / self.coverage, rng)
             examples.append(example_rows(ids, in_reply, self.drafting, anchors))
         groups = self.packing.share_out(examples, self.ranks)[self.rank :: self.ranks]
-        weights = np.concatenate([rows[2] for rows in examples])
+        weights = np.concatenate([rows.weights for rows in examples])
         return StepData([self.packing.pack(group or [IDLE]) for group in groups], len(weights), int(weights.sum()))
 
 

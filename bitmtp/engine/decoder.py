@@ -52,13 +52,13 @@ class Decoder:
 
     def prepare(self, mode: Mode, sampling: Sampling, size: int) -> Launch:
         """Passes over the first `size` places. Making them clobbers those, so this comes before `prefill`."""
-        key = (mode, sampling.steps, size)
+        key = (mode, sampling.stages, size)
         if key not in self._launches:
             for place in range(size):
                 self.release(place)
             rules = make_rules(mode, self.drafting)
             make = partial(
-                make_pass, self.transformer, self.cache, rules=rules, steps=sampling.steps, runtime=self.runtime
+                make_pass, self.transformer, self.cache, rules=rules, stages=sampling.stages, runtime=self.runtime
             )
             on_device = _on_gpu if self.device.type == "cuda" else _on_cpu
             self._launches[key] = on_device(make, self.batch.select(slice(size)))
@@ -74,7 +74,8 @@ class Decoder:
         self.batch.chain.token[place, 0].fill_(prompt[-1])
         if sampling.temperature:
             top_k = min(sampling.top_k or 1, self.transformer.config.vocab_size)
-            _fill(self.batch.sampler, place, seed, max(sampling.temperature, TINY), top_k, max(sampling.top_p, TINY))
+            temperature, top_p = max(sampling.temperature, TINY), max(sampling.top_p, TINY)
+            _fill(self.batch.sampler, place, seed=seed, temperature=temperature, top_k=top_k, top_p=top_p)
 
     def release(self, place: int) -> None:
         """Make a place stand still, and cost attention nothing."""
@@ -88,7 +89,7 @@ class Decoder:
                 yield self.transformer.logits(hidden[wanted], update[:, wanted].contiguous(), prefill=True)
 
     def _set(self, place: int, length: int, limit: int) -> None:
-        _fill(self.batch.state, place, length - 1, length, 0, limit)
+        _fill(self.batch.state, place, cached=length - 1, length=length, drafts=0, limit=limit)
 
     def _forward(self, place: int, token_ids: Sequence[int]) -> Iterator[tuple[int, Any]]:
         """Cache the tokens, yielding each chunk's first position and output."""
@@ -101,9 +102,9 @@ class Decoder:
             yield first, graph() if graph else self._prefill_chunk(count)
 
 
-def _fill(record: Any, place: int, *values: float) -> None:
-    for field, value in zip(record, values, strict=True):
-        field[place].fill_(value)
+def _fill(record: Any, place: int, **values: float) -> None:
+    for field, value in values.items():
+        getattr(record, field)[place].fill_(value)
 
 
 def _on_gpu(make: MakePass, batch: Batch) -> Launch:
@@ -125,6 +126,7 @@ def _on_gpu(make: MakePass, batch: Batch) -> Launch:
 def _on_cpu(make: MakePass, batch: Batch) -> Launch:
     """Every row costs, so only busy places take part."""
     run_all = make(batch)
+    run_all()  # compiles now, and not while a request is timed
 
     def run_some(busy: list[int]) -> Tensor:
         part = batch.select(busy)

@@ -2,9 +2,7 @@
 
 import operator
 import secrets
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from importlib import import_module
 from numbers import Integral
@@ -22,15 +20,18 @@ from bitmtp.engine.prompts import Prompt, checked_ids, encode_prompt
 from bitmtp.engine.runtime import Runtime
 from bitmtp.engine.sampling import GREEDY, Sampling
 from bitmtp.engine.scheduler import Job, serve
+from bitmtp.engine.settings import DType
 from bitmtp.engine.transformer import Transformer
+from bitmtp.engine.turns import Turns
 from bitmtp.errors import BitMTPError
 from bitmtp.models.chat import Chat
 from bitmtp.models.checkpoint import Checkpoint
 from bitmtp.models.model import Model
-from bitmtp.models.source import WeightsKind, locate
-from bitmtp.schema import checked
+from bitmtp.models.settings import WeightsKind
+from bitmtp.models.source import locate
+from bitmtp.schema import checked, require_choice
 
-DType = Literal["bfloat16", "float32"]
+Kernels = Literal["reference", "numba", "triton"]
 CACHE_STEP = 1024  # slots; the cache grows with the longest request, not with the model's context
 MOST_ROWS = 4096  # in a pass, over all its sequences: kernels index logits with 32 bits
 
@@ -59,20 +60,22 @@ class Engine:
         load_chat: Callable[[], Chat] | None = None,
         device: str | torch.device | None = None,
         dtype: DType | torch.dtype | None = None,
-        kernels: Literal["reference", "numba", "triton"] | None = None,
+        kernels: Kernels | None = None,
         runtime: Runtime | None = None,
     ) -> None:
         """Without a tokenizer, the engine takes and gives token ids only, and runs to `max_new_tokens`."""
         self.model, self.device, self._load_chat = model, pick_device(device), load_chat
         on_gpu = self.device.type == "cuda"
         self.dtype = str(dtype or ("bfloat16" if on_gpu else "float32")).removeprefix("torch.")
-        if self.dtype not in ("bfloat16", "float32"):  # squared ReLU overflows float16
-            raise BitMTPError(f"dtype must be bfloat16 or float32, not {self.dtype}")
         kernels = kernels or ("triton" if on_gpu else "numba")
+        require_choice("dtype", self.dtype, DType)
+        require_choice("kernels", kernels, Kernels)
         self.runtime = runtime or Runtime()
+        if kernels != "triton":  # their prefill forms round differently at each width
+            self.runtime = self.runtime.model_copy(update={"width_kernels": True})
         if not on_gpu or kernels != "triton":
             self.runtime = self.runtime.model_copy(update={"graphs": False})
-        self._lock, self._request = threading.RLock(), object()
+        self._turns = Turns(self.device)
         self._decoder: Decoder | None = None
         operations = import_module(f"bitmtp.kernels.{kernels}")
         self.transformer = Transformer(model, operations, self.device, getattr(torch, self.dtype))
@@ -131,7 +134,7 @@ class Engine:
         requests = [Request(prompt, max_new_tokens, stop, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
         sampling = checked(Sampling, temperature=temperature, top_k=top_k, top_p=top_p)
         finishing = self.as_completed(requests, decode, sampling, batch_size)
-        with self._lock:  # so that threads take turns
+        with self._turns.lock:  # so that threads take turns
             return [generation for _, generation in sorted(finishing, key=operator.itemgetter(0))]
 
     def as_completed(
@@ -162,7 +165,7 @@ class Engine:
     def logits(self, token_ids: Sequence[int]) -> Tensor:
         """Causal fp32 logits [len, vocabulary], on the engine's device."""
         ids = checked_ids(token_ids, self.model.architecture)
-        with self._turn():
+        with self._turns.begin():
             return torch.cat(list(self.decoder(len(ids)).logits(ids)))
 
     def likelihoods(self, token_ids: Sequence[int], targets: Sequence[Sequence[int]]) -> list[tuple[float, bool]]:
@@ -172,7 +175,7 @@ class Engine:
             raise BitMTPError("the lists of targets must have one length, no greater than that of the token ids")
         wanted = torch.tensor(targets, device=self.device).T
         total, greedy = torch.zeros(len(targets), device=self.device), torch.ones_like(wanted[0], dtype=torch.bool)
-        with self._turn():
+        with self._turns.begin():
             for logits in self.decoder(len(ids)).logits(ids, len(ids) - len(wanted)):
                 tokens, wanted = wanted[: len(logits)], wanted[len(logits) :]
                 total += logits.log_softmax(-1).gather(1, tokens).sum(0)
@@ -239,26 +242,16 @@ class Engine:
             yield from ((job, job.transcript.finish("length")) for job in jobs if job.limit == len(job.prompt))
             if not real:
                 return
-            with self._turn() as request:
+            with self._turns.begin() as request:
                 passes = serve(self.decoder(max(job.limit for job in real), size), real, mode, sampling, size, rows)
             unfinished = len(real)
-            while unfinished:
-                with self._turn(request):
+            while unfinished:  # a turn for each pass, so that an abandoned stream holds nothing
+                with self._turns.resume(request):
                     advanced = next(passes)
                 unfinished -= sum(job.transcript.generation.finish_reason is not None for job, _ in advanced)
                 yield from advanced
 
         return advance()
-
-    @contextmanager
-    def _turn(self, request: object | None = None) -> Iterator[object]:
-        """Use of the one state and cache, for a new request or for one that no other has displaced."""
-        with self._lock, torch.no_grad(), torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-            if request is None:
-                self._request = object()
-            elif request is not self._request:
-                raise BitMTPError("a later request took over this engine; it serves one at a time")
-            yield self._request
 
 
 def _whole_number(name: str, value: Any, least: int = 0) -> int:

@@ -11,13 +11,15 @@ from bitmtp.engine import step
 from bitmtp.engine.graph import Graph
 from bitmtp.engine.modes import Mode
 from bitmtp.engine.runtime import Runtime
+from bitmtp.engine.sampling import Stages
 from bitmtp.engine.state import Choices, Outcome, Plan, State
 from bitmtp.engine.transformer import Cache, Transformer
 from bitmtp.kernels import reference
 from bitmtp.kernels.operands import Rows, Sampler, lanes
-from bitmtp.models.model import Drafting
+from bitmtp.models.model import Drafting, block_size_of
 
 COUNTS = len(Outcome._fields) - 1  # the fields before its tokens
+STANDING_STILL = State(cached=0, length=1, drafts=0, limit=1)
 
 
 class Batch(NamedTuple):
@@ -30,8 +32,8 @@ class Batch(NamedTuple):
 
     @classmethod
     def idle(cls, size: int, drafting: Drafting | None, device: torch.device, step_device: torch.device) -> "Batch":
-        counters = torch.tensor([[0], [1], [0], [1]], device=step_device).repeat(1, size)
-        chances = torch.zeros(2, size, lanes(drafting.block_size if drafting else 1), device=step_device)
+        counters = torch.tensor(STANDING_STILL, device=step_device)[:, None].repeat(1, size)
+        chances = torch.zeros(2, size, lanes(block_size_of(drafting)), device=step_device)
         tokens, sequences = chances.long(), torch.arange(size, device=device)
         sampler = Sampler(sequences.clone(), *torch.ones(3, size, device=device))
         return cls(State(*counters), Choices(tokens[0], chances[0], tokens[1], chances[1]), sampler, sequences)
@@ -45,7 +47,7 @@ class Batch(NamedTuple):
 
 
 def make_rules(mode: Mode, drafting: Drafting | None) -> step.Rules:
-    block_size = drafting.block_size if drafting else 1
+    block_size = block_size_of(drafting)
     return step.Rules(
         width=mode.width(block_size),
         masks=block_size - 1 if mode.drafts else 0,
@@ -61,24 +63,27 @@ def make_rules(mode: Mode, drafting: Drafting | None) -> step.Rules:
 
 
 def make_pass(
-    transformer: Transformer, cache: Cache, batch: Batch, rules: step.Rules, steps: tuple[bool, ...], runtime: Runtime
+    transformer: Transformer, cache: Cache, batch: Batch, rules: step.Rules, stages: Stages, runtime: Runtime
 ) -> Callable[[], Tensor]:
-    """A function that advances the batch, and returns a tensor for `read_outcomes`. `steps` is `Sampling.steps`."""
-    kernels, size, (noisy, by_count, by_mass) = transformer.kernels, len(batch.sequences), steps
+    """A function that advances the batch, and returns a tensor for `read_outcomes`."""
+    kernels, size = transformer.kernels, len(batch.sequences)
     for_each_sequence = (kernels if runtime.device_step else reference).for_each_sequence
     seed, temperature, top_k, top_p = batch.sampler
-    sampler = Sampler(seed, temperature, top_k if by_count else None, top_p if by_mass else None)
+    sampler = Sampler(seed, temperature, top_k if stages.top_k else None, top_p if stages.top_p else None)
     zeros = batch.state.length.new_zeros  # where the step runs
     planned = zeros(len(Plan._fields) - 1, size, rules.width)
     on_device = planned.to(transformer.device)  # a copy only if the step runs on the host
-    plan, rows = Plan._make([*planned, zeros(size)]), Rows._make([*on_device[:4], batch.sequences])
+    plan = Plan._make([*planned, zeros(size)])
+    tokens, slots, positions, parents, _ = on_device
+    rows = Rows(tokens, slots, positions, parents, batch.sequences)
     report = zeros(size * (COUNTS + 2 * rules.chain_lanes))  # in one piece, to reach the host in one copy
     outcome = Outcome._make([*report[: size * COUNTS].view(COUNTS, size), report[size * COUNTS :].view(size, -1)])
 
     def predict() -> Choices:
         generic = not runtime.width_kernels
-        scores = transformer.logits(*transformer.forward(rows, cache, generic), generic, only_top=not noisy)
-        if noisy:
+        stream = transformer.forward(rows, cache, prefill=generic)
+        scores = transformer.logits(*stream, prefill=generic, only_top=not stages.noise)
+        if stages.noise:
             scores = kernels.perturb(scores, rows.positions, sampler)
         tokens, confidence = (
             x.view(-1, size, rules.width) for x in kernels.top_tokens(scores, 1 + rules.second_choices)

@@ -1,8 +1,18 @@
 """How the next token is chosen."""
 
+from typing import NamedTuple
+
 from pydantic import Field, PositiveInt
 
 from bitmtp.schema import Schema
+
+
+class Stages(NamedTuple):
+    """What a pass does to its logits. Only this, and not the settings' values, shapes a graph."""
+
+    noise: bool
+    top_k: bool
+    top_p: bool
 
 
 class Sampling(Schema):
@@ -13,10 +23,9 @@ class Sampling(Schema):
     top_p: float = Field(default=1.0, gt=0, le=1)
 
     @property
-    def steps(self) -> tuple[bool, bool, bool]:
-        """Whether a pass adds noise, cuts by count and cuts by mass. Only this, not the values, shapes a graph."""
+    def stages(self) -> Stages:
         noisy = self.temperature > 0
-        return noisy, noisy and self.top_k is not None, noisy and self.top_p < 1
+        return Stages(noisy, noisy and self.top_k is not None, noisy and self.top_p < 1)
 
 
 GREEDY = Sampling()

@@ -25,7 +25,7 @@ class Choices(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The rows of a pass. The first four fields are those of `Rows`."""
+    """The rows of a pass."""
 
     tokens: Field
     slots: Field

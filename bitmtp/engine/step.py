@@ -32,6 +32,7 @@ class Rules:
     # A row's worth is the chance that it yields a token, graded from 0 (certain) in sixths of a halving.
     grades: int = 64
     grades_a_halving: int = 6
+    usual_chance: float = 0.6  # of a draft; counted once among the real ones, so that few or none give a mean
 
 
 def plan(state: State, chain: Choices, rules: Rules) -> tuple[Plan]:
@@ -71,24 +72,25 @@ def spend_rows(state: State, chain: Choices, rules: Rules) -> tuple[Field, Field
     reached, passed = take(reach, accepted), take(reach, accepted + 1)
     rescued = xp.where(accepted < usable, reached * take(chain.second_confidence, accepted + 1), 0.0)
     stopped = reached - passed - rescued
-    # Each mask is worth less than the one before, by the mean chance of a draft. One of 0.6 pads the count.
-    mean = xp.sum(xp.where(place == 0, 0.6, chances), 0) / (usable + 1)
-    fall = xp.maximum(grade(mean + 0 * reached, rules), 1)
+    # Each mask is worth less than the one before, by the mean chance of a draft.
+    mean = xp.sum(xp.where(place == 0, rules.usual_chance, chances), 0) / (usable + 1)
+    grades_a_mask = xp.maximum(grade(mean + 0 * reached, rules), 1)
 
-    lowest = xp.arange(0, rules.grades)[:, None]  # a plan for every grade at once
-    in_chain, goes_on = grade(reached, rules) <= lowest, grade(passed, rules) <= lowest
-    for_masks = lowest - xp.where(goes_on, grade(stopped, rules), grade(reached, rules))
-    for_second = lowest - grade(rescued, rules) + fall if rules.second_choices else 0 * for_masks
-    lengths = xp.maximum(xp.where(is_second[None, :], for_second, for_masks), 0) // fall
+    # From here on, values are [grades, branches]: a plan for every grade at which to cut off.
+    cut_off = xp.arange(0, rules.grades)[:, None]
+    in_chain, goes_on = grade(reached, rules) <= cut_off, grade(passed, rules) <= cut_off
+    for_masks = cut_off - xp.where(goes_on, grade(stopped, rules), grade(reached, rules))
+    for_second = cut_off - grade(rescued, rules) + grades_a_mask if rules.second_choices else 0 * for_masks
+    lengths = xp.maximum(xp.where(is_second[None, :], for_second, for_masks), 0) // grades_a_mask
     lengths = xp.where(in_chain, xp.minimum(lengths, rules.masks), 0)
-    if rules.lookahead <= rules.masks:
+    if rules.lookahead <= rules.masks:  # rank the stopping rows, which have two branches each
         order = grade(stopped, rules) * rules.chain_lanes + accepted[None, :]
-        likelier = xp.sum(xp.where(order < xp.max(order, 0)[:, None], 1, 0), 1) // 2
-        lengths = xp.where(likelier[None, :] < rules.lookahead, lengths, 0)
+        rank = xp.sum(xp.where(order < xp.max(order, 0)[:, None], 1, 0), 1) // 2
+        lengths = xp.where(rank[None, :] < rules.lookahead, lengths, 0)
     drafts = xp.max(xp.where(in_chain, accepted[None, :], 0), 1)
     fits = drafts + xp.sum(lengths, 1) <= room
     best = xp.max(xp.where(fits, xp.arange(0, rules.grades), 0), 0)
-    return item(drafts, best), xp.sum(xp.where(lowest == best, lengths, 0), 0)
+    return item(drafts, best), xp.sum(xp.where(cut_off == best, lengths, 0), 0)
 
 
 def accept(state: State, rows: Plan, predicted: Choices, rules: Rules) -> tuple[State, Choices, Outcome]:

@@ -11,7 +11,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from bitmtp.engine.engine import Engine, Request
 from bitmtp.engine.modes import Mode
 from bitmtp.engine.sampling import GREEDY, Sampling
-from bitmtp.evaluation.answers import generate_all
+from bitmtp.evaluation.batches import generate_all
 from bitmtp.schema import checked
 
 

@@ -1,32 +1,19 @@
 """Putting a task's items to the engine."""
 
 from collections.abc import Iterator
-from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
 from bitmtp.engine.engine import Engine, Request
 from bitmtp.engine.modes import Mode
-from bitmtp.engine.output import Generation, cut_at_stop
+from bitmtp.engine.output import cut_at_stop
 from bitmtp.engine.sampling import Sampling
 from bitmtp.errors import BitMTPError
+from bitmtp.evaluation.batches import generate_all
 from bitmtp.evaluation.settings import EvalSettings
 from bitmtp.evaluation.task import Item, Sample, Task
 
 WARM_UP_TOKENS = 4
-
-
-def generate_all(
-    engine: Engine, asked: dict[int, tuple[Request, Sampling]], decode: str | Mode | None, batch_size: int, seed: int
-) -> Iterator[tuple[int, Generation]]:
-    """Each index with its generation, as it finishes. Every index has a seed of its own, whatever else is asked."""
-
-    def those_with(sampling: Sampling) -> Iterator[tuple[int, Generation]]:
-        indices = [index for index, (_, its) in asked.items() if its == sampling]
-        requests = [asked[index][0]._replace(seed=seed * 2**32 + index) for index in indices]
-        return ((indices[at], out) for at, out in engine.as_completed(requests, decode, sampling, batch_size))
-
-    return chain(*map(those_with, dict.fromkeys(sampling for _, sampling in asked.values())))
 
 
 class Answerer:
@@ -54,7 +41,7 @@ class Answerer:
         for index, out in generate_all(self.engine, asked, self.mode, self.settings.batch_size, self.settings.seed):
             yield self._sample(index, **vars(out) | {"text": cut_at_stop(out.text, self.items[index].stop)})
         if others := [index for index in indices if index not in asked]:
-            from bitmtp.evaluation.adapter import BitMTPLM
+            from bitmtp.evaluation.adapter import BitMTPLM  # lm-eval takes seconds to import
 
             model = BitMTPLM(self.engine)
             for index in others:

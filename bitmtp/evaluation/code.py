@@ -11,6 +11,8 @@ from typing import Any, Literal
 import psutil
 from evalplus.data.humaneval import _ready_human_eval_plus_path
 from evalplus.data.mbpp import _ready_mbpp_plus_path, mbpp_deserialize_inputs
+from evalplus.data.utils import CACHE_DIR
+from filelock import FileLock
 from pydantic import PositiveFloat
 from tqdm import tqdm
 
@@ -42,8 +44,7 @@ class CodeTask(Task):
     memory_gib: PositiveFloat
 
     def items(self, limit: int | None, data_dir: Path | None) -> list[Item]:
-        path = local_file(data_dir, self.file) if data_dir else self._download()
-        problems = read_records(path, KEYS)[:limit]
+        problems = (read_records(local_file(data_dir, self.file), KEYS) if data_dir else self._download())[:limit]
         return [Item(self._prompt(p), p["canonical_solution"], self.stop, document=p) for p in problems]
 
     def check_scorer(self) -> None:
@@ -76,9 +77,13 @@ class CodeTask(Task):
     def _memory_bytes(self) -> int:
         return int(self.memory_gib * 2**30)
 
-    def _download(self) -> Path:
+    def _download(self) -> list[dict[str, Any]]:
         try:
-            return Path(_ready_mbpp_plus_path() if self.dataset == "mbpp" else _ready_human_eval_plus_path())
+            with FileLock(Path(CACHE_DIR, "bitmtp.lock")):  # EvalPlus writes in place, under a parallel job's eyes
+                fetch = _ready_mbpp_plus_path if self.dataset == "mbpp" else _ready_human_eval_plus_path
+                return read_records(Path(fetch()), KEYS)
+        except BitMTPError as error:
+            raise BitMTPError(f"{error}; delete it to fetch it again") from error
         except OSError as error:
             raise BitMTPError(
                 f"cannot fetch {self.name} ({one_line(error)}); for a local {self.file}, pass data_dir=FOLDER"

@@ -48,6 +48,8 @@ class HarnessTask(Task):
             items = [item for task in loaded["tasks"].values() for item in self._items_of(task, loaded, limit)]
         except BitMTPError:
             raise
+        except ImportError as error:
+            raise BitMTPError(f"cannot load {self.name}: {one_line(error)}") from error
         except Exception as error:  # each format, transport and task has its own
             place = data_dir if data_dir and self.files else "the Hub"
             hint = "; for local files, pass data_dir=FOLDER" if self.files and not data_dir else ""
@@ -68,6 +70,8 @@ class HarnessTask(Task):
         manager = TaskManager(include_path=self.include_path, include_defaults=self.yaml is None)
         if self.yaml is None and self.name not in manager.task_index:
             raise BitMTPError(f"lm-eval has no task named {self.name!r}")
+        if self.yaml is None and (stated := manager.task_index[self.name].cfg):
+            _refuse_unconfined(self.name, stated.get("unsafe_code"))  # merely loading some runs a script from the Hub
         overrides = self.overrides(data_dir)
         if data_dir is not None and self.files:
             paths = {split: local_file(data_dir, name) for split, name in self.files.items()}
@@ -79,10 +83,7 @@ class HarnessTask(Task):
         return manager.load(load_yaml(path, resolve_func=True) | overrides | {"task": self.name})
 
     def _items_of(self, task: Any, loaded: dict[str, Any], limit: int | None) -> Iterator[Item]:
-        if getattr(task, "UNSAFE_CODE", False):
-            raise BitMTPError(
-                f"{task.task_name} would run generated code unconfined; use task=humaneval_plus or mbpp_plus"
-            )
+        _refuse_unconfined(task.task_name, getattr(task, "UNSAFE_CODE", False))
         if getattr(task, "MULTIMODAL", False):
             raise BitMTPError(f"{task.task_name} needs more than text")
         if self.chat and (task.OUTPUT_TYPE != "generate_until" or task.config.gen_prefix):
@@ -117,6 +118,11 @@ class HarnessTask(Task):
         if metric not in metrics or filter_name not in filters:
             raise BitMTPError(f"{self.name} has the metrics {', '.join(metrics)} and the filters {', '.join(filters)}")
         return Headline(self.name, metric, filter_name, self.is_mean(metrics[metric]))
+
+
+def _refuse_unconfined(name: str, flagged: bool | None) -> None:
+    if flagged or "robustness_math" in name:  # these hand replies to SymPy's `eval`, and carry no flag
+        raise BitMTPError(f"{name} would run generated code unconfined; use task=humaneval_plus or mbpp_plus")
 
 
 def _seed_as_lm_eval_does() -> None:

@@ -9,12 +9,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from pydantic import Field, ImportString, PositiveInt, TypeAdapter
+from pydantic import Field, PositiveInt
 
 from bitmtp.engine.sampling import GREEDY, Sampling
 from bitmtp.errors import BitMTPError
 from bitmtp.files import read_jsonl
-from bitmtp.schema import Schema
+from bitmtp.schema import Schema, named_class
 
 Sample = dict[str, Any]  # a line of samples.jsonl
 
@@ -60,9 +60,7 @@ class Task(Schema, ABC):
 
 
 def build_task(config: dict[str, Any]) -> Task:
-    kind = TypeAdapter[Any](ImportString).validate_python(config["kind"])
-    if not (isinstance(kind, type) and issubclass(kind, Task)):
-        raise BitMTPError(f"task.kind must name a subclass of Task, not {config['kind']}")
+    kind = named_class("task.kind", config["kind"], Task)  # type: ignore[type-abstract]
     return kind.model_validate({key: value for key, value in config.items() if key != "kind"})
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from transformers import AutoConfig, PretrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from bitmtp.errors import BitMTPError, one_line
-from bitmtp.quant.scheme import EMBEDDING, HEAD
+from bitmtp.quant.scheme import EMBEDDING, HEAD, GroupSize
 
 FAMILIES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM", "bitnet": "BitNetForCausalLM"}
 SUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -110,7 +110,7 @@ class Architecture:
     def group_sizes(self) -> list[int]:
         """The group sizes that divide the inputs of every matrix, largest first."""
         inputs = {shape[1] for shape in self.shapes().values() if len(shape) == 2}
-        return [group for group in (128, 64) if all(size % group == 0 for size in inputs)]
+        return [group for group in get_args(GroupSize)[::-1] if all(size % group == 0 for size in inputs)]
 
     def largest_group_size(self) -> int:
         if not (sizes := self.group_sizes()):

@@ -16,11 +16,12 @@ from bitmtp.models.chat import Chat
 from bitmtp.models.detection import AUTHORS_KEYS, authors_drafting, detect_form
 from bitmtp.models.forms import Form, Grid, Packed
 from bitmtp.models.model import Drafting, Model, Origin, Weights
+from bitmtp.models.settings import WeightsKind
 from bitmtp.models.shards import Shards, write_shards
-from bitmtp.models.source import LICENCE_FILES, Source, WeightsKind
+from bitmtp.models.source import LICENCE_FILES, Source
 from bitmtp.quant.packing import PackedMatrix, Weight
 from bitmtp.quant.scheme import EMBEDDING, HEAD, Quantization
-from bitmtp.schema import Schema
+from bitmtp.schema import Schema, require_choice
 
 FORMAT_VERSION = 1
 MARKER_KEY = "bitmtp"
@@ -41,6 +42,7 @@ class Checkpoint:
     """A model folder whose config and tensor shapes have been checked. Weights are read on demand."""
 
     def __init__(self, source: Source, weights: WeightsKind = "auto", int8_activations: bool | None = None) -> None:
+        require_choice("weights", weights, WeightsKind)
         self.source = source
         path = source.folder / "config.json"
         config = read_json(path)
@@ -61,6 +63,8 @@ class Checkpoint:
 
         self.marker = marker
         scheme = self.form.scheme if self.form else None
+        if marker and int8_activations is None:
+            int8_activations = marker.quantization.int8_activations
         if scheme and int8_activations is not None:
             scheme = scheme.model_copy(update={"int8_activations": int8_activations})
         name = source.name if source.revision else source.folder.resolve().name  # shared models carry no local path

@@ -11,8 +11,9 @@ from bitmtp.files import read_json
 from bitmtp.models.architecture import Architecture, layer_tensor
 from bitmtp.models.forms import BitNetPacked, Form, Grid, Latent
 from bitmtp.models.model import Drafting
+from bitmtp.models.settings import WeightsKind
 from bitmtp.models.shards import Shards
-from bitmtp.models.source import Source, WeightsKind
+from bitmtp.models.source import Source
 from bitmtp.quant.scheme import EMBEDDING, Quantization
 from bitmtp.quant.ternary import read_grid, ternarize
 

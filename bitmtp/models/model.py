@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from pydantic import NonNegativeInt
 
 from bitmtp.errors import BitMTPError
 from bitmtp.models.architecture import Architecture
-from bitmtp.models.source import ModelSettings
-from bitmtp.quant.packing import PackedMatrix, Weight, separable_rows, slabs
+from bitmtp.models.settings import ModelSettings
+from bitmtp.quant.packing import PackedMatrix, Weight, separable_rows
 from bitmtp.quant.scheme import Quantization
 from bitmtp.quant.ternary import Ternary, ternarize
 from bitmtp.schema import BlockSize, Schema
@@ -23,6 +22,10 @@ class Drafting(Schema):
 
     block_size: BlockSize
     mask_token_id: NonNegativeInt
+
+
+def block_size_of(drafting: Drafting | None) -> int:
+    return drafting.block_size if drafting else 1
 
 
 class Origin(Schema):
@@ -50,7 +53,7 @@ class Model:
 
     @property
     def block_size(self) -> int:
-        return self.drafting.block_size if self.drafting else 1
+        return block_size_of(self.drafting)
 
     def require_ternary(self) -> Quantization:
         if self.quantization is None:
@@ -83,22 +86,3 @@ def pack_matrix(
     return PackedMatrix.stack(
         [PackedMatrix.pack(convert(matrix[rows].to(device), scheme), scheme.group_size) for rows in parts]
     )
-
-
-def random_model(architecture: Architecture, scheme: Quantization) -> Model:
-    """Untrained weights at an architecture's true shapes, for timing. It never stops on its own."""
-    return Model(architecture, scheme, None, (), None, partial(_random_weights, architecture, scheme))
-
-
-def _random_weights(architecture: Architecture, scheme: Quantization, device: torch.device) -> Weights:
-    generator = torch.Generator(device).manual_seed(0)
-
-    def normal(*shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(0, 0.02, generator=generator)
-
-    for name, shape in architecture.shapes().items():
-        if scheme.covers(name):  # in slabs, so that a benchmark's peak memory is the model's
-            counts = [len(range(shape[0])[rows]) for rows in slabs(shape)]
-            yield name, PackedMatrix.stack([pack_matrix(normal(count, shape[1]), scheme, device) for count in counts])
-        else:
-            yield name, normal(*shape).add_(len(shape) == 1)  # norm gains lie around one

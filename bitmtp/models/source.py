@@ -2,33 +2,17 @@
 
 import re
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from bitmtp.errors import BitMTPError, one_line
-from bitmtp.schema import Schema
 
 HUB_TIMEOUT_SECONDS = 4
 LICENCE_FILES = ["LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "USE_POLICY*"]
 HUB_FILES = ["*.json", "*.jinja", "*.safetensors", *LICENCE_FILES]  # no pickles, no code
 MODEL_FOLDER = "model"  # within a training run
-
-WeightsKind = Literal["auto", "latent", "float"]
-
-
-class ModelSettings(Schema):
-    """The `model` config group: see configs/model/base.yaml."""
-
-    path: str | None
-    revision: str | None
-    weights: WeightsKind
-    int8_activations: bool | None
-    shape: dict[str, Any] | None
-    quantization: dict[str, Any]
-    default_data: dict[str, Any] | None
-    default_trainer: dict[str, Any] | None
 
 
 class Source(NamedTuple):

@@ -74,7 +74,7 @@ def _read(folder: Path) -> Evaluation:
             record = read_record(folder / RESULTS)
         else:
             record = read_record(folder / CONDITIONS) | measure_speed(samples)
-        _model_name(record), _mode_name(record), _setup(record), _protocol(record)
+        _model_name(record), _mode_name(record), _setup(record), _protocol(record)  # fails here, by its folder
     except (KeyError, TypeError) as error:
         raise BitMTPError(f"the evaluation in {folder} is damaged: it lacks {error}") from error
     return Evaluation(record, samples)
@@ -100,7 +100,7 @@ def _protocol(record: Record) -> Record:
 
 
 def _labelled(records: list[Record], name: Callable[[Record], str], details: Callable[[Record], Record]) -> list[str]:
-    """Each record's name, with the details that differ among those of that name."""
+    """Each record's name, with the details that differ among those of that name: `fused [rows=32]`."""
     alike: dict[str, list[Record]] = {}
     for record in records:
         alike.setdefault(name(record), []).append(details(record))

@@ -1,5 +1,6 @@
 """The report for Weights & Biases: a run that holds its tables, plots and page, and a report that shows them."""
 
+import os
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -15,6 +16,7 @@ SPEC = "wandb_report.json"
 
 def publish(comparison: Comparison, figures: dict[str, Figure], page: str, settings: LoggerSettings, out: Path) -> str:
     """Offline, the report is validated and written beside the run. Returns where it went."""
+    os.environ["WANDB_DATA_DIR"] = str(out.resolve() / "wandb")  # or copies of the tables pile up in the home folder
     with wandb_run(settings, out, "report", {"sweep": comparison.title}) as run:
         import matplotlib.pyplot  # noqa: F401  (wandb.Image assumes it)
         import wandb

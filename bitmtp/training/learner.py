@@ -12,7 +12,7 @@ from bitmtp.quant.packing import PackedMatrix
 from bitmtp.quant.scheme import Quantization
 from bitmtp.training.latents import Latents
 from bitmtp.training.network import Network
-from bitmtp.training.objective import Objective
+from bitmtp.training.objective import objective_class
 from bitmtp.training.plan import Plan
 from bitmtp.training.settings import TrainSettings
 from bitmtp.training.sharding import placed_like, shard
@@ -29,21 +29,23 @@ class Learner:
         self.latents = Latents(self.network, start.scheme, plan, self.options.weight_decay)
         self.latents.load(start.latents(self.options.latent_spread, plan.device))
         frozen = self._frozen_start() if settings.objective.hold else None
-        self.objective = Objective(settings.objective, self.network, frozen, plan)
+        self.objective = objective_class(settings.objective)(settings.objective, self.network, frozen, plan)
 
     def find_gradient(self, data: StepData) -> tuple[Tensor, float]:
         """Of the mean loss over all ranks' targets. Gives their tally, and its norm: NaN if anything is not finite."""
-        scale = self.fabric.world_size / data.targets
+        averaged_over = self.fabric.world_size if self.options.strategy == "fsdp" else 1  # FSDP does so as it goes
+        scale = averaged_over / data.targets
         tallies = [self.objective.backward(self.fabric.to_device(batch), scale) for batch in data.micro_batches]
-        if self.options.strategy == "ddp":  # once a step, in fp32; FSDP averages as it goes
-            self.fabric.all_reduce(self.latents.gradients, reduce_op="mean")
+        if self.options.strategy == "ddp":  # once a step, in fp32
+            for gradient in self.latents.gradients:
+                torch.distributed.all_reduce(gradient)  # Fabric's own would put a barrier before each
         tally = self.fabric.strategy.all_reduce(torch.stack(tallies).sum(0), reduce_op="sum")
         norm = self.latents.gradient_norm()
         return tally, float(norm) if (norm + tally.sum()).isfinite() else math.nan
 
     def update(self, learning_rate: float, norm: float) -> None:
-        clip = self.options.clip or math.inf
-        self.latents.update(learning_rate, clip / norm if norm > clip else 1)
+        assert self.options.clip, "see TrainSettings.with_recipe"
+        self.latents.update(learning_rate, self.options.clip / max(norm, self.options.clip))
 
     def _network(self, architecture: Architecture, scheme: Quantization | None) -> Network:
         network = Network(architecture, scheme, self.plan)

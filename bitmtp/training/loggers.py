@@ -13,4 +13,6 @@ from bitmtp.training.settings import TrainSettings
 def open_loggers(settings: TrainSettings) -> Iterator[list[Logger]]:
     csv = CSVLogger(settings.out, name="logs", flush_logs_every_n_steps=1)
     with wandb_run(settings.logger, settings.out, "train", settings.model_dump(mode="json")) as run:
+        if run:  # Lightning does this only for the runs that it starts
+            run.define_metric("*", step_metric="trainer/global_step")
         yield [csv, WandbLogger(experiment=run, save_dir=settings.out)] if run else [csv]

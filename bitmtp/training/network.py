@@ -64,6 +64,7 @@ class Network(nn.Module):
     def __init__(self, architecture: Architecture, scheme: Quantization | None, plan: Plan) -> None:
         super().__init__()
         config = architecture.family_config()
+        config.pad_token_id = None  # its embedding would not learn, and it may be the mask token or end a turn
         with plan.device:
             built = AutoModelForCausalLM.from_config(config, dtype=plan.dtype, attn_implementation=ATTENTION)
         if plan.recompute:

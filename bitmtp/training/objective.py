@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bitmtp.data.packing import MicroBatch, Targets
+from bitmtp.schema import named_class
 from bitmtp.training.losses import RowLosses, cross_entropy, divergence
 from bitmtp.training.network import Network, Outputs
 from bitmtp.training.plan import CHUNK_LOGITS, Plan, any_rows
@@ -46,19 +47,24 @@ class Objective:
         torch.autograd.backward((outputs.hidden, outputs.head), [leaf.grad for leaf in leaves])  # type: ignore[misc]
         return torch.cat(tallies, 1)
 
+    def row_losses(self, outputs: Outputs, targets: Targets, teacher: Teacher | None) -> RowLosses:
+        """Rows learn what the teacher predicts at their twins, or without one their tokens. Override it for others."""
+        if teacher:
+            return self.plan.compiled(divergence)(outputs, teacher.outputs.of(targets.twins), teacher.sharpness)
+        return self.plan.compiled(cross_entropy)(outputs, any_rows(targets.tokens.flatten().clone()))
+
     def _learn(self, outputs: Outputs, targets: Targets, teacher: Teacher | None, scale: float) -> Tensor:
-        """Rows learn what the teacher predicts at their twins, or without one their tokens."""
         tally = torch.zeros(3, targets.rows.shape[1], device=targets.rows.device)
         for chunk in _chunks(targets, len(outputs.head)):
-            ours = outputs.of(chunk.rows)
-            if teacher:
-                found = self.plan.compiled(divergence)(ours, teacher.outputs.of(chunk.twins), teacher.sharpness)
-            else:
-                found = self.plan.compiled(cross_entropy)(ours, any_rows(chunk.tokens.flatten().clone()))
+            found = self.row_losses(outputs.of(chunk.rows), chunk, teacher)
             losses, hits, overlap = RowLosses(*(field.view(chunk.rows.shape) for field in found))
             losses.backward(scale * chunk.weights * (_reach(overlap) if self.settings.reach else 1))
             tally += (torch.stack([torch.ones_like(losses), losses.detach(), hits]) * (chunk.weights > 0)).sum(1)
         return tally
+
+
+def objective_class(settings: ObjectiveSettings) -> type[Objective]:
+    return named_class("objective.kind", settings.kind, Objective) if settings.kind else Objective
 
 
 def _reach(accepted: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from bitmtp.data.records import open_records
 from bitmtp.data.settings import Corpus
 from bitmtp.models.checkpoint import Checkpoint
 from bitmtp.models.source import Source
+from bitmtp.training.objective import objective_class
 from bitmtp.training.schedule import Schedule, make_schedule
 from bitmtp.training.settings import TrainSettings
 from bitmtp.training.start import Start, from_checkpoint, from_scratch
@@ -41,6 +42,7 @@ class Prepared(NamedTuple):
 
 
 def prepare(settings: TrainSettings, source: Source | None) -> Prepared:
+    objective_class(settings.objective)  # a wrong name should fail now
     checkpoint = Checkpoint(source, settings.model.weights, settings.model.int8_activations) if source else None
     corpora = [open_records(corpus) for corpus in settings.data.corpora()]
     if checkpoint:

@@ -28,7 +28,7 @@ PATIENCE = timedelta(hours=2)  # ranks wait while the first writes a large check
 def launch(job: Job, settings: TrainerSettings, device: torch.device) -> None:
     """Call `job` on every rank: in the processes that torchrun or Slurm started, else in new ones."""
     if settings.strategy == "single":
-        if (settings.devices or 1) > 1 or (TorchElasticEnvironment.detect() and int(os.environ["WORLD_SIZE"]) > 1):
+        if (settings.devices or 1) > 1 or _launched() > 1:
             raise BitMTPError("several processes need trainer=ddp or trainer=fsdp")
         devices = [device.index] if device.type == "cuda" else 1
         return job(Fabric(accelerator=device.type, devices=devices, plugins=LightningEnvironment()))
@@ -51,14 +51,19 @@ def launch(job: Job, settings: TrainerSettings, device: torch.device) -> None:
         raise causes.get() from None
 
 
+def _launched() -> int:
+    """How many processes torchrun or srun started. Lightning goes by SLURM_NTASKS, which sbatch alone sets too."""
+    return int(os.environ.get("WORLD_SIZE" if TorchElasticEnvironment.detect() else "SLURM_STEP_NUM_TASKS", 1))
+
+
 def _cluster() -> tuple[ClusterEnvironment, int, int | None]:
     """The environment, its nodes, and how many processes a launcher has started on each."""
     if TorchElasticEnvironment.detect():
         here = int(os.environ["LOCAL_WORLD_SIZE"])
-        return TorchElasticEnvironment(), int(os.environ["WORLD_SIZE"]) // here, here
-    if SLURMEnvironment.detect() and (tasks := int(os.environ["SLURM_NTASKS"])) > 1:
+        return TorchElasticEnvironment(), _launched() // here, here
+    if _launched() > 1:
         nodes = int(os.environ["SLURM_NNODES"])
-        return SLURMEnvironment(auto_requeue=False), nodes, tasks // nodes
+        return SLURMEnvironment(auto_requeue=False), nodes, _launched() // nodes
     return LightningEnvironment(), 1, None
 
 

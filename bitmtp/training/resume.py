@@ -9,7 +9,9 @@ from torch import Tensor
 
 from bitmtp.errors import BitMTPError, one_line
 from bitmtp.files import check_version, staged
-from bitmtp.training.runs import FORMAT_VERSION, RESUME
+from bitmtp.training.runs import RESUME
+
+FORMAT_VERSION = 2
 
 
 class Progress(NamedTuple):

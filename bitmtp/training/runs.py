@@ -5,7 +5,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from bitmtp.errors import AlreadyDone, BitMTPError
+from pydantic import ValidationError
+
+from bitmtp.errors import AlreadyDone, BitMTPError, one_line
 from bitmtp.files import check_version, locked, read_json, remove_drafts, require_unused, write_json
 from bitmtp.models.source import MODEL_FOLDER
 from bitmtp.training.settings import TrainSettings
@@ -94,7 +96,10 @@ def _stored_settings(record: dict[str, Any], path: Path) -> TrainSettings:
         stored = stored | {group: lacking | stored[group] for group, lacking in VERSION_1_LACKS.items()}
     else:
         check_version(record, FORMAT_VERSION, path)
-    return TrainSettings(**stored, out=path.parent, new_out=path.parent, dry_run=False)
+    try:
+        return TrainSettings(**stored, out=path.parent, new_out=path.parent, dry_run=False)
+    except ValidationError as error:
+        raise BitMTPError(f"cannot read the settings in {path}: {one_line(error)}") from error
 
 
 def _deciding(settings: TrainSettings) -> dict[str, Any]:

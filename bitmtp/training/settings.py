@@ -1,12 +1,12 @@
 """The training config, checked. The defaults and their meaning are in configs/."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from bitmtp.data.settings import EMBEDDED, DataSettings
-from bitmtp.models.source import ModelSettings
+from bitmtp.models.settings import ModelSettings
 from bitmtp.schema import BlockSize, Schema
 from bitmtp.tracking import LoggerSettings
 
@@ -17,7 +17,9 @@ EMBEDDED_EPOCHS = 3.0
 class ObjectiveSettings(Schema):
     """The defaults here are what `sft` and `mtp` leave out."""
 
-    name: Literal["sft", "mtp", "distill"]
+    name: str
+    kind: str | None = None  # a subclass of `Objective`
+    options: dict[str, Any] = Field(default_factory=dict)  # for that class
     block_size: BlockSize | None = None
     coverage: float = Field(default=1.0, gt=0, le=8)
     mask_token: str | None = None
@@ -25,6 +27,10 @@ class ObjectiveSettings(Schema):
     hold: NonNegativeFloat = 0.0
     sharpness: float | None = Field(default=None, gt=0, le=100)
     reach: bool = False
+
+    @property
+    def drafts(self) -> bool:
+        return self.name != "sft"
 
 
 class TrainerSettings(Schema):
@@ -61,12 +67,12 @@ class TrainSettings(Schema):
 
     def with_recipe(self) -> Self:
         """The data, batch size, clipping and epochs that were left open, filled in."""
-        data, recipe = self.data, USUAL_RECIPE
-        if not data.path and self.model.path and self.model.default_data:
-            data = data.model_copy(update=self.model.default_data)
-            recipe = recipe | (self.model.default_trainer or {})
-        elif not data.path:
-            data = data.model_copy(update={"path": EMBEDDED})
-        recipe = recipe | {"epochs": EMBEDDED_EPOCHS if data.path == EMBEDDED else 1.0}
-        trainer = self.trainer.model_copy(update={k: v for k, v in recipe.items() if getattr(self.trainer, k) is None})
-        return self.model_copy(update={"data": data, "trainer": trainer})
+        data, recipe = self.data.model_dump(), USUAL_RECIPE | {"epochs": 1.0}
+        if not data["path"] and self.model.path and self.model.default_data:
+            data |= self.model.default_data | {key: data[key] for key in ("name", "limit") if data[key]}
+            recipe |= self.model.default_trainer or {}
+        elif data["path"] in (None, "", EMBEDDED):
+            data["path"], recipe["epochs"] = EMBEDDED, EMBEDDED_EPOCHS
+        given = self.trainer.model_dump()
+        trainer: dict[str, Any] = given | {key: value for key, value in recipe.items() if given.get(key) is None}
+        return self.model_copy(update={"data": DataSettings(**data), "trainer": TrainerSettings(**trainer)})

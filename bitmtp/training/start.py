@@ -13,8 +13,9 @@ from bitmtp.models.architecture import Architecture
 from bitmtp.models.chat import Chat
 from bitmtp.models.checkpoint import Checkpoint, save_model
 from bitmtp.models.forms import Latent
-from bitmtp.models.model import Drafting, Model, Weights, new_quantization, pack_matrix
-from bitmtp.models.source import MODEL_FOLDER, ModelSettings
+from bitmtp.models.model import Drafting, Model, Weights, block_size_of, new_quantization, pack_matrix
+from bitmtp.models.settings import ModelSettings
+from bitmtp.models.source import MODEL_FOLDER
 from bitmtp.quant.latents import invent_latents
 from bitmtp.quant.packing import PackedMatrix, separable_rows
 from bitmtp.quant.scheme import Quantization
@@ -43,7 +44,7 @@ class Start:
 
     @property
     def block_size(self) -> int:
-        return self.drafting.block_size if self.drafting else 1
+        return block_size_of(self.drafting)
 
     def latents(self, spread: float, device: torch.device) -> Iterator[tuple[str, Tensor]]:
         """Float weights, a ternary model's own latents, or invented ones. A random start keeps the network's."""
@@ -89,9 +90,7 @@ def from_scratch(settings: ModelSettings, objective: ObjectiveSettings, texts: I
 def from_checkpoint(checkpoint: Checkpoint, settings: ModelSettings, objective: ObjectiveSettings) -> Start:
     model, chat = checkpoint.model, checkpoint.chat()
     scheme = model.quantization or new_quantization(model.architecture, settings)
-    for key, value in settings.quantization.items():
-        if value not in (None, getattr(scheme, key, None)):
-            raise BitMTPError(f"model.quantization.{key}={value} cannot apply: this model is already ternary")
+    settings.require_agreement(scheme)
     folder = checkpoint.source.folder.resolve()
     earlier_run = read_progress(folder.parent) if folder.name == MODEL_FOLDER else None
     if not earlier_run and model.quantization and scheme.rule == "fitted":
@@ -103,7 +102,7 @@ def from_checkpoint(checkpoint: Checkpoint, settings: ModelSettings, objective: 
 
 
 def _drafting(objective: ObjectiveSettings, chat: Chat, earlier: Drafting | None) -> Drafting | None:
-    if objective.name == "sft":
+    if not objective.drafts:
         return None
     if objective.mask_token is not None:
         mask_id = chat.backend.token_to_id(objective.mask_token)

@@ -7,7 +7,7 @@ files: {} # for each split, its JSON Lines file in data_dir
 chat: false # true asks in chat turns
 fewshot_seed: 1234
 # null keeps the task's own shots and cap, and takes its first filter and metric.
-shots: null
+shots: null # unlike in lm-eval, this applies even to a task that states 0
 max_new_tokens: null
 filter: null
 metric: null

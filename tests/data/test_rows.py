@@ -16,7 +16,7 @@ DRAFTING = Drafting(block_size=3, mask_token_id=M)
 
 def test_blocks_target_the_tokens_ahead_and_stop_with_their_reply():
     ids, in_reply = np.arange(10, 19), np.array([0, 0, 1, 1, 1, 1, 0, 1, 1], dtype=bool)
-    tokens, targets, weights, positions, parents = example_rows(ids, in_reply, DRAFTING, np.array([1, 4, 6])).tolist()
+    tokens, targets, weights, positions, parents = map(list, example_rows(ids, in_reply, DRAFTING, np.array([1, 4, 6])))
     assert tokens == [10, 11, 12, 13, 14, 15, 16, 17, M, M, M]
     assert targets == [_, 12, 13, 14, 15, _, 17, 18, 13, 14, 18]
     assert weights == [0, 2, 1, 1, 2, 0, 2, 1, 1, 1, 1]
@@ -42,7 +42,7 @@ def test_packed_rows_see_only_their_own_example_and_block(lengths, most_rows, sp
     groups, weight = packing.share_out(examples, ranks), 0
     assert len(groups) % ranks == 0
     for group in filter(None, groups):
-        assert sum(rows.shape[1] for rows in group) <= most_rows or len(group) == 1
+        assert sum(rows.size for rows in group) <= most_rows or len(group) == 1
         batch = packing.pack(group)
         assert dense_mask(batch.sequences).any(-1).all()
         for targets, depths, twins in ((batch.next_tokens, [0], batch.text), (batch.drafts, [1, 2], batch.sequences)):
@@ -52,7 +52,7 @@ def test_packed_rows_see_only_their_own_example_and_block(lengths, most_rows, sp
                 first, depth = target // 100 * 100, depths[column]
                 assert seen(batch.sequences, row) == [*range(first, target - depth), *[M] * depth]
                 assert seen(twins, twin) == [*range(first, target)]
-    assert weight == sum(rows[2].sum() for rows in examples)
+    assert weight == sum(rows.weights.sum() for rows in examples)
 
 
 def seen(sequences, row):

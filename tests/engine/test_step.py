@@ -180,7 +180,7 @@ def test_a_refilled_batch_gives_each_prompt_what_it_gets_alone(caps, accuracy, s
 def test_a_finished_place_is_refilled_at_once():
     model = ToyModel(1.0)
     served(model, [[1]] * 6, [30, 6, 6, 6, 6, 6], MODES["ar"], 2)
-    assert len(model.widths) == 30
+    assert len(model.widths) == 1 + 30  # one warms up
 
 
 def test_failing_drafts_are_rested_and_tried_again():
@@ -190,7 +190,7 @@ def test_failing_drafts_are_rested_and_tried_again():
     assert 8 in model.widths[-70:] and model.widths.count(8) <= 120 / 5
     good = ToyModel(0.9)
     served(good, [[1]], [120], mode, 1)
-    assert set(good.widths) == {8}
+    assert set(good.widths[2:]) == {8}  # after one of each width, to warm up
 
 
 @pytest.mark.parametrize(("sequences", "on_gpu", "rests"), [(32, True, False), (1, False, False), (32, False, True)])

@@ -54,7 +54,9 @@ def step_data(learner, examples):
         example_rows(np.array(ids), np.arange(len(ids)) >= prompt, learner.start.drafting, np.array(anchors, dtype=int))
         for ids, prompt, anchors in examples
     ]
-    return StepData([packing.pack(group) for group in packing.share_out(rows, 1)], 0, sum(r[2].sum() for r in rows))
+    return StepData(
+        [packing.pack(group) for group in packing.share_out(rows, 1)], 0, sum(r.weights.sum() for r in rows)
+    )
 
 
 def joined(tensors):

@@ -42,7 +42,7 @@ def test_two_ranks_find_one_processs_gradients_and_survive_a_kill(run, strategy)
     assert metrics(unbroken) == pytest.approx(metrics(alone), rel=1e-3)
 
     slurm = {"SLURM_NTASKS": 2, "SLURM_NTASKS_PER_NODE": 2, "SLURM_NNODES": 1, "SLURM_NODEID": 0}
-    slurm |= {"SLURM_JOB_NAME": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    slurm |= {"SLURM_STEP_NUM_TASKS": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     kill_at_a_checkpoint([start(*options, **slurm, SLURM_PROCID=r, SLURM_LOCALID=r) for r in (0, 1)], "runs/train/*")
 
     torchrun = "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import resource
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -41,5 +40,5 @@ def _measure(
     if engine.device.type == "cuda":
         peak = torch.cuda.max_memory_reserved(engine.device)
     else:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return ColdStart(imported - started, answered - imported, peak)

@@ -7,7 +7,7 @@ from time import perf_counter
 import torch
 from transformers import AutoModelForCausalLM, StaticCache
 
-from bitmtp.evaluation.benchmark import Workload
+from bitmtp.benchmark.steps import Workload
 from bitmtp.models.architecture import Architecture
 
 WARM_UPS = 2  # one compiles, and one records CUDA Graphs

@@ -1,0 +1,1 @@
+"""What `bitmtp-bench` measures."""

@@ -1,0 +1,29 @@
+"""Untrained weights at an architecture's true shapes, for timing."""
+
+from functools import partial
+
+import torch
+
+from bitmtp.models.architecture import Architecture
+from bitmtp.models.model import Model, Weights, pack_matrix
+from bitmtp.quant.packing import PackedMatrix, slabs
+from bitmtp.quant.scheme import Quantization
+
+
+def random_model(architecture: Architecture, scheme: Quantization) -> Model:
+    """It never stops on its own."""
+    return Model(architecture, scheme, None, (), None, partial(_random_weights, architecture, scheme))
+
+
+def _random_weights(architecture: Architecture, scheme: Quantization, device: torch.device) -> Weights:
+    generator = torch.Generator(device).manual_seed(0)
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(0, 0.02, generator=generator)
+
+    for name, shape in architecture.shapes().items():
+        if scheme.covers(name):  # in slabs, so that a benchmark's peak memory is the model's
+            counts = [len(range(shape[0])[rows]) for rows in slabs(shape)]
+            yield name, PackedMatrix.stack([pack_matrix(normal(count, shape[1]), scheme, device) for count in counts])
+        else:
+            yield name, normal(*shape).add_(len(shape) == 1)  # norm gains lie around one
