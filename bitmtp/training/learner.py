@@ -43,6 +43,11 @@ class Learner:
         norm = self.latents.gradient_norm()
         return tally, float(norm) if (norm + tally.sum()).isfinite() else math.nan
 
+    def rehearse(self, first: StepData) -> None:
+        """The first sizes that the compiler sees decide the order of sums, so a resumed run shows it the same."""
+        self.find_gradient(first)
+        self.latents.optimizer.zero_grad(set_to_none=False)
+
     def update(self, learning_rate: float, norm: float) -> None:
         assert self.options.clip, "see TrainSettings.with_recipe"
         self.latents.update(learning_rate, self.options.clip / max(norm, self.options.clip))

@@ -23,6 +23,8 @@ def fit(
 ) -> dict[str, float]:
     """Returns the last metrics. Weights are saved only once a further batch has shown them to be sound."""
     done = saved = _resume(learner, settings)
+    if done and learner.plan.compile:
+        learner.rehearse(steps[0])
     on_gpu = learner.plan.device.type == "cuda"
     loader: DataLoader = DataLoader(
         steps,  # type: ignore[arg-type]

@@ -41,7 +41,7 @@ def reported_rows(command, commands):
 @pytest.mark.parametrize(
     ("script", "extra", "count"),
     [
-        ("threshold", [], 14),
+        ("threshold", [], 15),
         ("runtime_ablation", [], 15),
         ("row_budget", [], 12),
         ("agreement", [], 6),
