@@ -1,5 +1,7 @@
 """The error that bad input raises."""
 
+from textwrap import shorten
+
 from pydantic import ValidationError
 
 
@@ -12,7 +14,6 @@ class AlreadyDone(BitMTPError):
 
 
 def one_line(error: BaseException) -> str:
-    """A library's complaint, short enough to quote in ours."""
     if isinstance(error, ValidationError):
         first = error.errors()[0]
         if first["type"] == "value_error":  # one of our own checks
@@ -20,3 +21,8 @@ def one_line(error: BaseException) -> str:
         given = "" if first["type"] == "missing" else f" (got {first['input']!r})"
         return f"{'.'.join(map(str, first['loc']))}: {first['msg']}{given}"
     return " ".join(str(error).split()) or type(error).__name__
+
+
+def briefly(error: BaseException) -> str:
+    """A library's complaint, short enough to quote in ours."""
+    return shorten(one_line(error), 240)

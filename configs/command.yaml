@@ -14,5 +14,8 @@ hydra:
     claim:
       _target_: bitmtp.cli.sweeps.ClaimSweepFolder
   help:
-    app_name: BitMTP
-    footer: Choose from a group with group=option, set a value with key=value, and sweep with -m key=a,b.
+    template: |
+      ${hydra.help.header}
+      Choose with group=choice, set with key=value or group.key=value, and sweep with -m key=a,b.
+
+      ${help:}

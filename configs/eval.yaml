@@ -1,7 +1,7 @@
 defaults:
   - command
   - engine
-  - model: base # with no path: the newest finished training run, else the published 1.7B D8 checkpoint
+  - model: base
   - decode: null # the fastest lossless mode that the model supports
   - task: embedded
   - logger: wandb

@@ -20,6 +20,7 @@ fi
 
 wanted=$(pwd && cat pyproject.toml)
 if [[ $wanted != "$(cat "$VIRTUAL_ENV/bitmtp-installed" 2> /dev/null)" ]]; then
+  echo "Installing BitMTP and its dependencies into $VIRTUAL_ENV; this takes a few minutes."
   python -m pip install -q -e ".[dev]"
   echo "$wanted" > "$VIRTUAL_ENV/bitmtp-installed"
 fi

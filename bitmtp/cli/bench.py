@@ -90,7 +90,7 @@ def _print_steps(engine: "Engine", workload: "Workload") -> "Timing":
         for t in timings
     ]
     print(to_markdown(Table(["decode", "rows", "step, ms", "tokens a pass", "share of the floor"], rows)))
-    print(f"Memory floor: {floor * 1e3:.3f} ms, to read {size / 1e9:.2f} GB at {rate / 1e9:,.0f} GB/s", flush=True)
+    print(f"Memory floor: {floor * 1e3:.3f} ms, to read {size / 1e6:,.1f} MB at {rate / 1e9:,.0f} GB/s", flush=True)
     return timings[0]
 
 

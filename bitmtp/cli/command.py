@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 import hydra
+from huggingface_hub.utils import disable_progress_bars
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from bitmtp.cli.errors import plain_errors
+from bitmtp.cli.help import help_text
 from bitmtp.cli.sweeps import JobFailed, current_sweep, sweep_job
 from bitmtp.errors import BitMTPError
 from bitmtp.schema import Schema
@@ -22,6 +24,9 @@ Settings = TypeVar("Settings", bound=Schema)
 def run_command(config_name: str, schema: type[Settings], run: Callable[[Settings], None]) -> None:
     """Call `run` with the checked settings of each job. A sweep carries on past a failed job, then fails."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves errors to us
+    OmegaConf.register_new_resolver(
+        "help", lambda _root_: help_text(config_name, _root_).replace("$", "$$"), replace=True
+    )  # Hydra reads the result as a template
 
     def job(config: DictConfig) -> None:
         """A launcher may run this in another process, on another machine."""
@@ -43,8 +48,9 @@ def quieten_libraries() -> None:
     log = logging.getLogger("bitmtp")
     log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
     log.setLevel(logging.INFO)
-    for name in ("HF_DATASETS_DISABLE_PROGRESS_BARS", "HF_HUB_DISABLE_PROGRESS_BARS"):
-        os.environ.setdefault(name, "0" if sys.stderr.isatty() else "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+        disable_progress_bars()
     os.environ.setdefault("DATASETS_VERBOSITY", "critical")  # it logs the errors that we report
     for name in ("lightning.pytorch.utilities", "lightning.fabric.utilities", "lm_eval"):
         logging.getLogger(name).setLevel(logging.ERROR)

@@ -25,23 +25,35 @@ class Sweep(NamedTuple):
 
 
 class ClaimSweepFolder(Callback):
-    """The folder must be unused, or hold this very sweep. Hydra writes there before any job runs."""
+    """The folder must be unused, or hold this very sweep or one that came to nothing. Hydra writes there first."""
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         path = Path(config.hydra.sweep.dir, RECORD)
-        overrides = [text for text in config.hydra.overrides.task if not text.startswith("out=")]
-        command = [config.hydra.job.config_name, *overrides]
+        command = [config.hydra.job.config_name, *(o for o in config.hydra.overrides.task if not o.startswith("out="))]
         with plain_errors():
             if path.is_file():
                 check_version(record := read_json(path), FORMAT_VERSION, path)
-                if record["command"] != command:
+                if record["command"] in (command, _without_data_dir(command)):
+                    return write_json(path, record | {"command": command})
+                if not _came_to_nothing(path.parent):
                     raise BitMTPError(f"{path.parent} already holds another sweep; choose another out=")
-                return
-            require_unused(path.parent)
+                for note in path.parent.glob("*.failed"):
+                    note.unlink()
+            else:
+                require_unused(path.parent)
             newest = newest_finished_model()
             write_json(
                 path, {"format_version": FORMAT_VERSION, "command": command, "newest_model": newest and str(newest)}
             )
+
+
+def _without_data_dir(overrides: list[str]) -> list[str]:
+    """Adding one is the cure for jobs that could not fetch their task."""
+    return [text for text in overrides if not text.startswith("data_dir=") or "," in text]
+
+
+def _came_to_nothing(folder: Path) -> bool:
+    return any(folder.glob("*.failed")) and not any(folder.glob("[0-9]*/*"))
 
 
 def current_sweep() -> Sweep | None:

@@ -9,7 +9,8 @@ from bitmtp.training.settings import TrainSettings
 
 
 def run(settings: TrainSettings) -> None:
-    settings.with_recipe().data.corpora()  # a mixture's entries are checked here, before any slow import
+    for corpus in settings.with_recipe().data.corpora():
+        corpus.file()  # a wrong path fails here, before any slow import
     if not settings.dry_run:
         check_out(settings)
     source = locate(settings.model.path, settings.model.revision) if settings.model.path else None

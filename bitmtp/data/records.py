@@ -13,11 +13,8 @@ from pyarrow.parquet import ParquetFile
 from bitmtp.data.formats import Numbered, Record, read_text_file
 from bitmtp.data.settings import EMBEDDED, Corpus
 from bitmtp.data.stories import stories
-from bitmtp.errors import BitMTPError, one_line
+from bitmtp.errors import BitMTPError, briefly
 from bitmtp.files import hash_files
-from bitmtp.models.source import looks_like_hub_id
-
-SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".gz", ".parquet")
 
 
 @dataclass(frozen=True)
@@ -35,11 +32,8 @@ class Records:
 def open_records(corpus: Corpus) -> Records:
     if corpus.path == EMBEDDED:
         return Records(corpus, EMBEDDED, "record", lambda: _numbered(_embedded()))
-    file = Path(corpus.path).expanduser()
-    if not file.is_file():
-        if file.suffix in SUFFIXES or not looks_like_hub_id(corpus.path):
-            raise BitMTPError(f"data path {corpus.path} is not a file")
-        with _reading(corpus):
+    if (file := corpus.file()) is None:
+        with _reading(corpus, " from the Hub (for a local copy, pass data.path=FILE)"):
             dataset = load_dataset(corpus.path, corpus.name, split=corpus.split)
         return Records(corpus, dataset._fingerprint, "record", lambda: _numbered(dataset))
     version = hash_files([file])
@@ -70,10 +64,10 @@ def _without_nulls(value: Any) -> Any:
 
 
 @contextmanager
-def _reading(corpus: Corpus) -> Iterator[None]:
+def _reading(corpus: Corpus, place: str = "") -> Iterator[None]:
     try:
         yield
     except UnicodeDecodeError:
         raise BitMTPError(f"cannot read {corpus}: it is not UTF-8 text; save it as that, or as Parquet") from None
     except Exception as error:  # each format and transport has its own
-        raise BitMTPError(f"cannot read {corpus}: {one_line(error.__cause__ or error)[:200]}") from error
+        raise BitMTPError(f"cannot read {corpus}{place}: {briefly(error.__cause__ or error)}") from error

@@ -1,12 +1,16 @@
 """The `data` config group: see configs/data/default.yaml."""
 
+from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from bitmtp.errors import BitMTPError
+from bitmtp.models.source import looks_like_hub_id
 from bitmtp.schema import Schema
 
 EMBEDDED = "embedded"
+SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".gz", ".parquet")
 
 
 class Columns(Schema):
@@ -32,6 +36,15 @@ class Corpus(Schema):
     split: str
     columns: Columns
     limit: PositiveInt | None
+
+    def file(self) -> Path | None:
+        """None for the embedded task or a Hub id."""
+        file = Path(self.path).expanduser()
+        if self.path != EMBEDDED and file.is_file():
+            return file
+        if self.path != EMBEDDED and (file.suffix in SUFFIXES or not looks_like_hub_id(self.path)):
+            raise BitMTPError(f"data path {self.path} is not a file")
+        return None
 
     def __str__(self) -> str:
         return f"{self.path} ({self.name})" if self.name else self.path

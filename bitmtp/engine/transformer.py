@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bitmtp.errors import BitMTPError, one_line
+from bitmtp.errors import BitMTPError, briefly
 from bitmtp.kernels.operands import Finish, Rows
 from bitmtp.models.architecture import FINAL_NORM, layer_tensor
 from bitmtp.models.model import Model
@@ -78,7 +78,7 @@ class Transformer:
             layers = torch.zeros(shape, dtype=self.dtype, device=self.device)
         except RuntimeError as error:
             raise BitMTPError(
-                f"no room for a cache of {sequences} x {slots} tokens ({one_line(error)[:80]}): "
+                f"no room for a cache of {sequences} x {slots} tokens ({briefly(error)}): "
                 "lower batch_size or max_new_tokens"
             ) from error
         return Cache(layers, self.architecture.rotary_table(slots).to(self.device))

@@ -1,6 +1,8 @@
 """HumanEval+ and MBPP+: EvalPlus's problems and checks, with each solution in a sandbox of its own."""
 
+import hashlib
 import inspect
+import json
 import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +27,7 @@ from bitmtp.evaluation.task import Item, Sample, Scores, Task, local_file, read_
 PACKAGES = ("evalplus", "numpy", "psutil")
 SECONDS = 300  # for a problem, past EvalPlus's own minute for each of its two sets of tests
 KEYS = {"task_id", "prompt", "entry_point", "canonical_solution", "base_input", "plus_input", "atol"}
+VERDICTS_SO_FAR: dict[bytes, str] = {}
 PROBE = {
     "prompt": "",
     "canonical_solution": "def f(): return 1",
@@ -63,7 +66,7 @@ class CodeTask(Task):
         room = psutil.virtual_memory().available // self._memory_bytes  # so that all may reach their limit at once
         pool = ThreadPoolExecutor(max(min(len(os.sched_getaffinity(0)), room), 1))
         try:
-            checks = pool.map(self._check, map(self._with_inputs, problems), programs)
+            checks = pool.map(self._check_once, problems, programs)
             verdicts = list(tqdm(checks, f"{self.name}, scoring", len(items), leave=False, mininterval=1))
         finally:
             pool.shutdown(cancel_futures=True)
@@ -101,6 +104,13 @@ class CodeTask(Task):
         """JSON cannot hold MBPP's tuples, sets and complex numbers."""
         keys = ("base_input", "plus_input") if self.dataset == "mbpp" else ()
         return problem | {key: mbpp_deserialize_inputs(problem["task_id"], problem[key]) for key in keys}
+
+    def _check_once(self, problem: dict[str, Any], program: str) -> str:
+        """The modes of a sweep mostly write the same programs."""
+        key = hashlib.sha256(json.dumps([problem, program, self.min_time_limit, self.memory_gib]).encode()).digest()
+        if key not in VERDICTS_SO_FAR:
+            VERDICTS_SO_FAR[key] = self._check(self._with_inputs(problem), program)
+        return VERDICTS_SO_FAR[key]
 
     def _check(self, problem: dict[str, Any], program: str) -> str:
         status, complaint = Sandbox(PACKAGES, self._memory_bytes, SECONDS).run(

@@ -4,7 +4,7 @@ import io
 import json
 import random
 from collections.abc import Iterator
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, redirect_stdout
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 from pydantic import NonNegativeInt
 
-from bitmtp.errors import BitMTPError, one_line
+from bitmtp.errors import BitMTPError, briefly
 from bitmtp.evaluation.adapter import read_generation_settings
 from bitmtp.evaluation.replay import Headline, Source, replay
 from bitmtp.evaluation.task import Item, Sample, Scores, Task, local_file, read_records
@@ -44,16 +44,17 @@ class HarnessTask(Task):
     def items(self, limit: int | None, data_dir: Path | None) -> list[Item]:
         _seed_as_lm_eval_does()
         try:
-            loaded = self._load(data_dir)
+            with redirect_stdout(io.StringIO()):  # IFEval claims to have downloaded what it could not
+                loaded = self._load(data_dir)
             items = [item for task in loaded["tasks"].values() for item in self._items_of(task, loaded, limit)]
         except BitMTPError:
             raise
-        except ImportError as error:
-            raise BitMTPError(f"cannot load {self.name}: {one_line(error)}") from error
+        except (ImportError, AssertionError) as error:  # as tasks ask for packages
+            raise BitMTPError(f"cannot load {self.name}: {briefly(error)}") from error
         except Exception as error:  # each format, transport and task has its own
             place = data_dir if data_dir and self.files else "the Hub"
             hint = "; for local files, pass data_dir=FOLDER" if self.files and not data_dir else ""
-            cause = one_line(error.__cause__ or error)[:200]
+            cause = briefly(error.__cause__ or error)
             raise BitMTPError(f"cannot read {self.name} from {place}{hint} ({cause})") from error
         self._headline(loaded)  # a wrong metric should fail now
         return items

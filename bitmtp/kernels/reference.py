@@ -36,7 +36,7 @@ def embed(table: Weight, tokens: Tensor) -> Tensor:
 
 
 def linear(x: Activations, weight: Weight | Screen, prefill: bool) -> Tensor:
-    values = x.values.float() if prefill else x.values.double()
+    values = x.values.to(_precision(prefill))
     if isinstance(weight, PackedMatrix):
         out = _product(values, weight.shape, lambda rows: weight[rows].unpack().dense(values.dtype))
     elif isinstance(weight, Screen):
@@ -65,12 +65,12 @@ def add_residual(hidden: Tensor, update: Tensor | None, finish: Finish) -> Activ
 
 def gate(x: Activations, weight: Weight, activation: str, finish: Finish, prefill: bool) -> Activations:
     """`weight` holds the gates' rows, then the ups'."""
-    return activate(linear(x, weight, prefill), activation, finish)
+    return activate(linear(x, weight, prefill), activation, finish, prefill)
 
 
-def activate(gate_up: Tensor, activation: str, finish: Finish) -> Activations:
-    gates, ups = gate_up[0].double().chunk(2, -1)
-    return _finish((F.silu(gates) if activation == "silu" else gates.relu().square()) * ups, finish)
+def activate(gate_up: Tensor, activation: str, finish: Finish, prefill: bool) -> Activations:
+    gates, ups = gate_up[0].to(_precision(prefill)).chunk(2, -1)
+    return _finish((F.silu(gates) if activation == "silu" else gates.relu().square_()).mul_(ups), finish)
 
 
 def rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: Rows, cache: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ def rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: 
     cache: [sequences, 2 * kv_heads, slots, size], keys then values.
     """
     kv_heads, size = cache.shape[1] // 2, cache.shape[3]
-    heads = qkv.double().sum(0).view(*rows.slots.shape, -1, size)
+    heads = qkv.sum(0, dtype=torch.float64).view(*rows.slots.shape, -1, size)
     queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=2)
     if gains is not None:
         queries, keys = _rms_norm(queries, gains[0], eps), _rms_norm(keys, gains[1], eps)
@@ -101,13 +101,13 @@ def visible(key_slots: Tensor, slots: Tensor, positions: Tensor, parents: Tensor
 
 
 def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: bool) -> Activations:
-    dtype = torch.float32 if prefill else torch.float64
+    dtype = _precision(prefill)
     key_slots = torch.arange(int(rows.slots.max()) + 1, device=cache.device)
     keys, values = cache[:, :, : len(key_slots)].index_select(0, rows.sequences).to(dtype).chunk(2, 1)
     mask = visible(key_slots, *(x[:, None, :, None] for x in (rows.slots, rows.positions, rows.parents)))
     queries = queries.to(dtype).unflatten(0, rows.slots.shape).transpose(1, 2)
     mixed = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
-    return _finish(mixed.transpose(1, 2).flatten(2).flatten(0, 1).double(), finish)
+    return _finish(mixed.transpose(1, 2).flatten(2).flatten(0, 1), finish)
 
 
 def perturb(logits: Tensor, positions: Tensor, sampler: Sampler) -> Tensor:
@@ -157,6 +157,10 @@ def for_each_sequence(
     for field, *values in zip(chain(*outputs), *(chain(*records) for records in results), strict=True):
         stacked = np.array(values)
         field.copy_(torch.from_numpy(stacked[:, : field.shape[1]] if field.dim() == 2 else stacked))
+
+
+def _precision(prefill: bool) -> torch.dtype:
+    return torch.float32 if prefill else torch.float64
 
 
 def _product(values: Tensor, shape: Sequence[int], unpack: Callable[[slice], Tensor]) -> Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from bitmtp.errors import BitMTPError, one_line
+from bitmtp.errors import BitMTPError, briefly
 
 HUB_TIMEOUT_SECONDS = 4
 LICENCE_FILES = ["LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "USE_POLICY*"]
@@ -59,6 +59,6 @@ def _download(repository: str, revision: str | None) -> Path:
             return snapshot(offline=True)
         except LocalEntryNotFoundError:
             raise BitMTPError(
-                f"could not fetch {repository} from the Hugging Face Hub ({one_line(error)[:120]}), and there "
+                f"could not fetch {repository} from the Hugging Face Hub ({briefly(error)}), and there "
                 "is no such folder. To use a local copy, pass model.path=FOLDER"
             ) from error

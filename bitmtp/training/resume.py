@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bitmtp.errors import BitMTPError, one_line
+from bitmtp.errors import BitMTPError, briefly
 from bitmtp.files import check_version, staged
 from bitmtp.training.runs import RESUME
 
@@ -34,7 +34,7 @@ def read_progress(run: Path) -> Progress | None:
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:  # the archive reader and the unpickler each have their own
-        raise BitMTPError(f"{path} is damaged: {one_line(error)[:200]}") from error
+        raise BitMTPError(f"{path} is damaged: {briefly(error)}") from error
     if saved.get("format_version") == 1:
         return _from_version_1(saved)
     check_version(saved, FORMAT_VERSION, path)

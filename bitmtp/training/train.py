@@ -79,7 +79,7 @@ def _learn(settings: TrainSettings, prepared: Prepared, fabric: Fabric, loggers:
         fabric.global_rank, fabric.world_size,
     )  # fmt: skip
     if plan.compile:
-        log.info(f"The first step compiles, for up to a minute. A micro-batch has at most {plan.rows:,} rows")
+        log.info(f"The first step compiles, for a minute or two. A micro-batch has at most {plan.rows:,} rows")
     try:
         return fit(Learner(start, settings, plan, fabric), steps, schedule, settings, loggers)
     except torch.OutOfMemoryError:

@@ -53,7 +53,7 @@ def linear(x: Activations, weight: Weight | Strips | Screen, prefill: bool) -> T
 
 
 def gate(x: Activations, weight: Weight | Strips, activation: str, finish: Finish, prefill: bool) -> Activations:
-    return reference.activate(linear(x, weight, prefill), activation, finish)
+    return reference.activate(linear(x, weight, prefill), activation, finish, prefill)
 
 
 @threaded
