@@ -59,8 +59,10 @@ def main(data: Path, out: Path) -> None:
     tested_functions = {record.get("entry_point") for record, _ in tests}
 
     def resembles_a_test(turn: Turn) -> bool:
-        functions = set(re.findall(r"def (\w+)", turn[1]))
-        return bool(functions & tested_functions or any(runs_of_words(text) & tested_runs for text in turn))
+        functions, unframed = set(re.findall(r"def (\w+)", turn[1])), turn[0].partition("\n\n")[0]
+        return bool(functions & tested_functions) or any(
+            runs_of_words(text) & tested_runs for text in (*turn, unframed)
+        )
 
     conversations = []
     for name, length, turns in training_sets(data):

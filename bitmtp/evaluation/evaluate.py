@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from bitmtp.errors import BitMTPError
-from bitmtp.evaluation.results import CONDITIONS, RESULTS, append_samples, read_record, read_samples, write_samples
+from bitmtp.evaluation.results import (
+    CONDITIONS,
+    RESULTS,
+    append_samples,
+    is_lossy,
+    read_record,
+    read_samples,
+    write_samples,
+)
 from bitmtp.evaluation.speed import measure_speed
 from bitmtp.evaluation.task import Item, Task, hash_items
 from bitmtp.files import write_json
@@ -46,7 +54,7 @@ def score(task: Task, items: list[Item], folder: Path) -> dict[str, Any]:
 
 
 def summary(results: dict[str, Any], folder: Path) -> str:
-    lossy = "" if results["mode"]["threshold"] is None else " (lossy)"
+    lossy = " (lossy)" if is_lossy(results) else ""
     line = f"{results['task']}, {results['decode']}{lossy}: score {results['score']:.1f} on {results['n']} items"
     if results["tokens"]:
         batch = f" at batch {results['batch_size']}" if results["batch_size"] > 1 else ""

@@ -52,6 +52,10 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
+def is_lossy(record: dict[str, Any]) -> bool:
+    return record["mode"]["threshold"] is not None
+
+
 def read_samples(folder: Path) -> list[Sample]:
     """In the task's order. A last line without an end is one that a killed run left unfinished."""
     path, samples = folder / SAMPLES, {}

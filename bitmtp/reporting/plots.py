@@ -1,9 +1,10 @@
-"""Quality against speed, and acceptance by position."""
+"""Speed, quality against speed, and acceptance by position."""
 
 import io
+from collections.abc import Callable
 from itertools import zip_longest
 from statistics import fmean
-from textwrap import fill
+from textwrap import fill, wrap
 from typing import Any, cast
 
 from matplotlib import colormaps, rc_context
@@ -11,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from bitmtp.evaluation.results import is_lossy
 from bitmtp.reporting.comparison import Comparison, Line
 from bitmtp.reporting.estimates import Estimate
 
@@ -19,22 +21,15 @@ MARKERS = "osD^vP"
 
 def draw(comparison: Comparison) -> dict[str, Figure]:
     """By title. A plot with nothing to show is left out."""
-    figures = {}
-    for title, plot in (("Quality against speed", _quality), ("Acceptance by position", _acceptance)):
-        axes = Figure((9, 4), layout="constrained").subplots()
-        several = len({line.row.model for line in comparison.lines}) > 1
-        drawn = {}
-        for number, line in enumerate(comparison.lines):
-            style = {"color": colormaps["tab10"](number % 10), "marker": MARKERS[number % len(MARKERS)]}
-            if (artist := plot(axes, line, comparison.columns[-1], style)) is not None:
-                drawn[line.row.name if several else line.row.mode] = artist
-        if drawn:
-            axes.grid(alpha=0.3)
-            axes.spines[["top", "right"]].set_visible(False)
-            labels = [fill(label, 44).replace("$", r"\$") for label in drawn]
-            axes.legend(drawn.values(), labels, loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False, fontsize=8)
-            figures[title] = cast(Figure, axes.figure)
-    return figures
+    several = len({line.row.model for line in comparison.lines}) > 1
+    lines = {_plain(line.row.name if several else line.row.mode): line for line in comparison.lines}
+    column = comparison.columns[-1]
+    figures = {
+        "Speed": _speed(lines, column),
+        "Quality against speed": _with_legend(_quality, lines, column),
+        "Acceptance by position": _with_legend(_acceptance, lines, column),
+    }
+    return {title: figure for title, figure in figures.items() if figure}
 
 
 def to_svg(figure: Figure) -> str:
@@ -45,11 +40,53 @@ def to_svg(figure: Figure) -> str:
     return text.getvalue()
 
 
+def _speed(lines: dict[str, Line], column: str) -> Figure | None:
+    timed = [
+        (label, line, cell.speed) for label, line in lines.items() if (cell := line.cells.get(column)) and cell.speed
+    ]
+    if not timed:
+        return None
+    axes = _axes(0.7 + 0.32 * sum(len(wrap(label, 70)) for label, _, _ in timed))
+    for place, (_, line, speed) in enumerate(timed):
+        color = "silver" if is_lossy(line.row.record) else "tab:blue"
+        bar = axes.barh(place, speed.value, xerr=_errors(speed), color=color)
+        axes.bar_label(bar, fmt="{:,.0f}", padding=4)
+    axes.set_yticks(range(len(timed)), [fill(label, 70) for label, _, _ in timed])
+    axes.set(xlabel=f"tok/s, {_plain(column)}", ylim=(len(timed) - 0.5, -0.5))
+    axes.margins(x=0.15)
+    return cast(Figure, axes.figure)
+
+
+def _with_legend(plot: Callable[..., Any], lines: dict[str, Line], column: str) -> Figure | None:
+    labels = [fill(label, 44) for label in lines]
+    axes, drawn = _axes(max(4, 0.2 * sum(len(label.splitlines()) for label in labels))), {}
+    for number, (label, line) in enumerate(zip(labels, lines.values(), strict=True)):
+        style = {"color": colormaps["tab10"](number % 10), "marker": MARKERS[number % len(MARKERS)]}
+        if (artist := plot(axes, line, column, style)) is not None:
+            drawn[label] = artist
+    if not drawn:
+        return None
+    axes.grid(alpha=0.3)
+    axes.legend(drawn.values(), drawn, loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False, fontsize=8)
+    return cast(Figure, axes.figure)
+
+
+def _axes(height: float) -> Axes:
+    axes = Figure((9, height), layout="constrained").subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _plain(text: str) -> str:
+    """Matplotlib would read dollars as mathematics."""
+    return text.replace("$", r"\$")
+
+
 def _quality(axes: Axes, line: Line, column: str, style: dict[str, Any]) -> Any:
     cell = line.cells.get(column)
     if not (cell and cell.score and cell.speed):
         return None
-    name = column.replace("$", r"\$")
+    name = _plain(column)
     axes.set(xlabel=f"tok/s, {name}", ylabel=f"score, {name}")
     return axes.errorbar(
         cell.speed.value, cell.score.value, _errors(cell.score), _errors(cell.speed), elinewidth=1, **style

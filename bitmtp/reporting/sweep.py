@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bitmtp.errors import BitMTPError
-from bitmtp.evaluation.results import CONDITIONS, RESULTS, find_evaluations, read_record, read_samples
+from bitmtp.evaluation.results import CONDITIONS, RESULTS, find_evaluations, is_lossy, read_record, read_samples
 from bitmtp.evaluation.speed import measure_speed
 from bitmtp.evaluation.task import Sample
 
@@ -87,7 +87,7 @@ def _model_name(record: Record) -> str:
 
 
 def _mode_name(record: Record) -> str:
-    return record["decode"] + ("" if record["mode"]["threshold"] is None else ", lossy")
+    return record["decode"] + (", lossy" if is_lossy(record) else "")
 
 
 def _setup(record: Record) -> Record:

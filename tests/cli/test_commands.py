@@ -112,6 +112,8 @@ def test_bench_times_every_mode_a_new_process_and_transformers(command):
         ("evaluate model.path={run} task=gsm8k data_dir=taken", "gsm8k_train"),
         ("evaluate model.path={run} out=taken", "taken already holds"),
         ("evaluate -m model.path={run} decode=ar,spec out=taken", "taken already holds"),
+        ("evaluate model.path={run} model.quantization.group_size=64", "cannot apply"),
+        ("train +objective.kind=pathlib.Path", "subclass of Objective"),
         ("evaluate model=tiny", "has no weights"),
         ("generate model.path=plain prompt=" + "x" * 600, "context of 512"),
         ("export model.path={run}", "out"),
@@ -133,6 +135,25 @@ def test_bad_input_is_one_line_and_changes_nothing(command, run, tmp_path, argum
         command(*arguments.format(run=run).split())
     assert cause in error.value.code and "\n" not in error.value.code
     assert (files_under(tmp_path), files_under(run)) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "groups"),
+    [
+        ("train", "data experiment logger model objective trainer"),
+        ("evaluate", "decode experiment logger model runtime task"),
+        ("generate", "decode model runtime"),
+        ("bench", "model runtime"),
+        ("export", "model"),
+    ],
+)
+def test_help_lists_the_commands_own_choices_without_importing_pytorch(name, groups):
+    code = f"import sys; sys.modules['torch'] = None; from bitmtp.cli.{name} import main; main()"
+    printed = subprocess.check_output([sys.executable, "-c", code, "--help"], text=True)
+    choices = dict(line.strip().split(": ") for line in printed.split("\n\n")[1].splitlines()[1:])
+    assert list(choices) == groups.split() and "bonsai-1.7b" in choices["model"]
+    assert choices.get("experiment") == {"train": "short", "evaluate": "authors_quirks"}.get(name)
+    assert "revision: null  # a Hub branch" in printed
 
 
 def test_every_config_is_valid():

@@ -144,7 +144,7 @@ def test_a_sweep_of_the_five_tasks_ends_in_a_report(evaluate, command, sandbox):
     assert "10/10" in mean and "x (" in mean
 
 
-def test_each_job_has_its_own_offline_run_with_its_true_status(command, run, monkeypatch):
+def test_each_job_has_its_own_offline_run_with_its_true_status(command, run, monkeypatch, capsys):
     from wandb.sdk.wandb_run import Run
 
     statuses, finish = [], Run._finish
@@ -163,6 +163,7 @@ def test_each_job_has_its_own_offline_run_with_its_true_status(command, run, mon
             "out=sweep",
         )
     assert wandb_runs("sweep") == ["sweep/0", "sweep/1"] and statuses == [0, 1]
+    assert "Traceback" not in capsys.readouterr().err
 
 
 def test_a_sweep_run_again_keeps_its_model_and_does_only_what_is_left(command):
@@ -177,6 +178,19 @@ def test_a_sweep_run_again_keeps_its_model_and_does_only_what_is_left(command):
     assert files_under("sweep/0") == first and results("sweep/1")["model"].endswith("training/1/model")
     with pytest.raises(SystemExit, match="another sweep"):
         command("evaluate", *sweep, "seed=3")
+
+
+def test_a_sweep_that_failed_can_be_mended(evaluate):
+    def sweep(*options):
+        return evaluate("-m", "limit=1", "max_new_tokens=2", "out=sweep", *options)
+
+    with pytest.raises(SystemExit, match="job 0, 1: decode=conf is greedy only"):
+        sweep("decode=conf", "temperature=1,2")
+    sweep("task=embedded")
+    assert results("sweep/0")["n"] == 1 and not list(Path("sweep").glob("*.failed"))
+    assert "already finished" in sweep("task=embedded", "data_dir=here")
+    with pytest.raises(SystemExit, match="another sweep"):
+        sweep("task=embedded", "data_dir=there")
 
 
 def test_submitit_runs_a_sweep_and_reports_its_failures(evaluate):

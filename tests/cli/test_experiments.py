@@ -10,25 +10,26 @@ from pathlib import Path
 import pytest
 
 from bitmtp import Engine
+from bitmtp.files import read_jsonl
 from tests.checkpoints import bonsai
-from tests.evaluation.stand_ins import write_tasks
-from tests.helpers import ROOT, write_records
+from tests.evaluation.stand_ins import write_jsonl, write_tasks
+from tests.helpers import ROOT, questions, write_records
 
 SMALL = ["limit=1", "max_new_tokens=3", "logger=csv"]
-MODULES = {"bitmtp-train": "train", "bitmtp-eval": "evaluate", "bitmtp-report": "report"}
+MODULES = {"bitmtp-train": "train", "bitmtp-eval": "evaluate", "bitmtp-export": "export", "bitmtp-report": "report"}
 
 
-def commands_of(script, *arguments, **variables):
+def commands_of(script, *arguments, before=(), **variables):
     """Spares starting Python for each."""
     Path("bin").mkdir(exist_ok=True)
     for program, module in MODULES.items():
         Path("bin", program).write_text(f'#!/bin/sh\necho {module} "$@"\n')
         Path("bin", program).chmod(0o755)
-    environment = os.environ | variables | {"PATH": f"bin:{os.environ['PATH']}"}
+    environment = os.environ | variables | {"PATH": f"bin:{Path(sys.executable).parent}:{os.environ['PATH']}"}
     printed = subprocess.check_output(
-        [ROOT / f"experiments/{script}.sh", "out", *arguments], env=environment, text=True
+        [ROOT / f"experiments/{script}.sh", *before, "out", *arguments], env=environment, text=True
     )
-    return [line.split() for line in printed.splitlines()]
+    return [line.split() for line in printed.splitlines() if line.split()[0] in MODULES.values()]
 
 
 def reported_rows(command, commands):
@@ -60,6 +61,33 @@ def test_the_main_table(command, run, sandbox, tmp_path):
     rows = reported_rows(command, commands_of("main_table", *options, PLAIN="release", DRAFTING=str(run)))
     assert [row["model"].rpartition(" ")[2] for row in rows] == ["(original)"] + ["(D8)"] * 5
     assert all(row["mean speed-up"] for row in rows)
+
+
+def test_the_true_size(command):
+    train, export, sweep, report = commands_of("true_size", "model=tiny", "trainer.max_steps=1", "data.limit=40")
+    rows = reported_rows(command, [train, export, sweep + SMALL, report])
+    assert [row["model"] for row in rows] == ["out/packed (D8)"] * 5
+
+
+def test_real_text_trains_on_nothing_like_a_test_item_and_runs_the_five_tasks(command):
+    data = write_tasks()
+    tested = read_jsonl(data / "math500.jsonl")[0]["problem"]
+    write_records(data / "gsm8k_test.jsonl", 2)
+    problems = [tested.upper(), *(f"What is {n} squared?" for n in range(9))]
+    write_jsonl(data / "math_train.jsonl", [{"problem": text, "solution": "Easy."} for text in problems])
+    write_jsonl(data / "gpteacher_codegen.json", [{"instruction": "Greet.", "input": "", "response": "Hello."}])
+    programs = [{"text": "Do it.", "code": f"def {name}(): ...", "test_list": ["assert 1"]} for name in ("add", "own")]
+    write_jsonl(data / "mbpp_train_no_plus.jsonl", programs)
+
+    small = "model=tiny", "trainer.max_steps=1", "trainer.batch_size=2", "logger=csv"
+    for words in commands_of("real_text", *small, before=[data]):
+        command(*(word.replace("regenerate=512", "regenerate=2") for word in words))
+    kept = "".join(path.read_text() for path in Path("out/data").iterdir())
+    assert "def own" in kept and "8 squared" in kept and "Question: " in kept
+    assert not any(text in kept for text in ("def add", tested.upper(), questions(1)[0][0]["content"]))
+
+    sweeps = commands_of("five_tasks", "model.path=out/packed", *SMALL, "task=math500", f"data_dir={data}")
+    assert len(reported_rows(command, sweeps)) == 5 and len(list(Path("out").rglob("table.csv"))) == 2
 
 
 def test_the_block_sizes(command):

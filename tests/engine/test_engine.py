@@ -255,6 +255,12 @@ def test_each_part_of_the_runtime_can_be_turned_off(run, switch):
     assert drafted.token_ids == plain.token_ids and drafted.passes < plain.passes
 
 
+@pytest.mark.parametrize("option", ["weights", "kernels", "dtype"])
+def test_a_misspelt_option_is_refused(run, option):
+    with pytest.raises(BitMTPError, match=f"{option} must be"):
+        Engine.from_pretrained(run, **{option: "flaot"})
+
+
 def test_the_engine_runs_our_folders_without_the_training_stack(run):
     heavy = "{'lightning', 'hydra', 'datasets', 'lm_eval', 'evalplus', 'wandb', 'transformers.models.qwen3'}"
     code = (

@@ -162,9 +162,11 @@ def test_any_task_runs_by_name_and_scores_as_with_hflm(command, own_tasks_only, 
 
 
 def test_tasks_that_would_run_code_unconfined_are_refused(own_tasks_only):
-    write_task("risky", doc_to_target="q", unsafe_code=True)
-    with pytest.raises(BitMTPError, match="unconfined"):
-        task("lm_eval", "task.name=risky", "task.include_path=tasks").items(None, None)
+    write_task("risky", doc_to_target="q", unsafe_code=True, dataset_path="never/loaded")
+    write_task("prompt_robustness_math", doc_to_target="q")
+    for name in ("risky", "prompt_robustness_math"):
+        with pytest.raises(BitMTPError, match="unconfined"):
+            task("lm_eval", f"task.name={name}", "task.include_path=tasks").items(None, None)
     with pytest.raises(BitMTPError, match="no task named 'absent'"):
         task("lm_eval", "task.name=absent").items(None, None)
 

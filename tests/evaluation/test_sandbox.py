@@ -54,6 +54,7 @@ def test_misbehaving_solutions_fail_alone_and_harm_nothing(sandbox, tmp_path, mo
 
         # It is the sandbox that stops them, and not a slip of ours or EvalPlus's own guards.
         monkeypatch.setattr("bitmtp.evaluation.sandbox._bubblewrap", lambda readable: [])
+        monkeypatch.setattr("bitmtp.evaluation.code.VERDICTS_SO_FAR", {})
         assert set(verdicts(escapes).values()) == {"pass"}
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from bitmtp import BitMTPError
+from bitmtp.evaluation.code import CodeTask
 from bitmtp.evaluation.task import hash_items
 from bitmtp.files import read_jsonl
 from tests.evaluation.stand_ins import write_tasks
@@ -48,6 +49,15 @@ def test_ifeval_weighs_instructions_alike():
 )
 def test_code_must_pass_the_base_and_the_plus_tests(sandbox, name, reply, score):
     assert marks(name, write_tasks(), lambda item: reply).score == score
+
+
+def test_a_program_is_checked_once_under_the_same_limits(sandbox, monkeypatch):
+    folder, calls, check = write_tasks(), [], CodeTask._check
+    monkeypatch.setattr(CodeTask, "_check", lambda *arguments: calls.append(1) or check(*arguments))
+    for limit, so_far in ((4, 1), (4, 1), (5, 2)):
+        chosen = task("humaneval_plus", f"task.min_time_limit={limit}")
+        assert chosen.score(chosen.items(1, folder), [{"text": "    return 0 + a + b\n"}]).score == 100
+        assert len(calls) == so_far
 
 
 @pytest.mark.parametrize("name", FIVE)

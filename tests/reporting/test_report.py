@@ -13,7 +13,7 @@ from scipy.stats import beta
 from bitmtp.engine.modes import MODES
 from bitmtp.engine.runtime import Runtime
 from bitmtp.evaluation.results import write_samples
-from bitmtp.evaluation.speed import measure_speed
+from bitmtp.evaluation.speed import loops, measure_speed
 from bitmtp.files import write_json
 from bitmtp.reporting.estimates import rate, share
 from bitmtp.reporting.page import spans
@@ -27,9 +27,10 @@ def sample(index, speed, text="a"):
     return {"index": index, "prompt": text, "text": f"bcd{text}", "pieces": [*"bcd", text], **tokens, **timing}
 
 
-def evaluation(decode="ar", speed=100, score=50.0, task="one", model="m", done=4, text="a", **changes):
+def evaluation(decode="ar", speed=100, score=50.0, task="one", model="m", done=4, text="a", first=None, **changes):
     folder = Path("sweep", str(len(list(Path("sweep").glob("*")))))
     samples = [sample(index, speed, text if index == 0 else "a") for index in range(done)]
+    samples = [one | (first or {}) if one["index"] == 0 else one for one in samples]
     stage = changes.get("stage", "mtp")
     conditions = {
         "format_version": 2, "task": task, "decode": decode, "mode": MODES[decode].model_dump(), "n": 4, "limit": None,
@@ -141,6 +142,24 @@ def test_acceptance_tells_fresh_drafts_from_those_after_a_rejection():
     assert found == {"histogram": [2, 1, 1, 1], "by_position": [0.75, 0.5, 0.25], "fresh": 1, "after_rejection": 0.5}
 
 
+def test_a_reply_loops_if_most_of_it_repeats():
+    fresh = list(range(100))
+    assert loops(fresh + [7] * 150) and loops(fresh[:30] * 3)
+    assert not any(map(loops, ([], [7] * 7, fresh, fresh + [7] * 50, fresh * 2)))
+
+
+def test_looping_replies_are_counted_apart(report):
+    for task in ("one", "two"):
+        looping = {"token_ids": [7] * 100, "decoded": 100}
+        evaluation("ar", task=task, first=looping | {"passes": 100, "decode_seconds": 1})
+        evaluation("spec", 200, task=task, first=looping | {"passes": 10, "decode_seconds": 0.1})
+    printed, _ = report("--project", "mine")
+    last = printed.splitlines()[-4].replace("|", " ").split()
+    assert last == ["mean", "m", "(D8)", "spec", "2/8", "7.00", "2.00", "7.00x", "2.00x"]
+    assert "without looping replies" in Path("sweep/report/acceptance_by_position.svg").read_text()
+    assert list(Path("sweep/report/wandb").rglob("without_looping_replies_*"))
+
+
 def test_text_from_users_and_models_stays_text(report):
     hostile = '=1+1 <script src="x.js">&_$\\frac{ | [a](b) {{ 7 }}'
     evaluation("spec", model=hostile, task=hostile, text=hostile)
@@ -152,8 +171,9 @@ def test_text_from_users_and_models_stays_text(report):
     tags, texts, page = [], [], HTMLParser()
     page.handle_starttag, page.handle_data = lambda *tag: tags.append(tag), texts.append
     page.feed(Path("sweep/report/report.html").read_text())
+    assert "&lt;script" in Path("sweep/report/speed.svg").read_text()
     assert hostile in texts and not {"script", "link", "a"} & {name for name, _ in tags}
-    assert [dict(attributes)["src"][:5] for name, attributes in tags if name == "img"] == ["data:"] * 2
+    assert [dict(attributes)["src"][:5] for name, attributes in tags if name == "img"] == ["data:"] * 3
 
 
 def test_the_wandb_report_validates_offline_and_its_run_holds_what_it_shows(report):
@@ -166,7 +186,7 @@ def test_the_wandb_report_validates_offline_and_its_run_holds_what_it_shows(repo
     parsed = Report._from_model(spec)
     panels = [block.panels[0] for block in parsed.blocks if isinstance(block, PanelGrid)]
     [run] = Path("sweep/report/wandb").glob("offline-run-*")
-    assert (parsed.project, len(panels)) == ("mine", 5) and "offline" in printed
+    assert (parsed.project, len(panels)) == ("mine", 6) and "offline" in printed
     assert run.name.rpartition("-")[2] in spec.model_dump_json()
     for panel in panels:
         assert list(run.glob(f"files/media/*/{getattr(panel, 'table_name', None) or panel.media_keys[0]}_*"))

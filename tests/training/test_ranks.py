@@ -7,6 +7,7 @@ import torch
 
 from bitmtp import BitMTPError
 from bitmtp.files import read_json
+from bitmtp.training.ranks import _cluster
 from bitmtp.training.resume import read_progress
 from tests.helpers import relative_error, train, write_records
 from tests.training.processes import free_port, kill_at_a_checkpoint, same_weights, start, was_resumed
@@ -50,6 +51,16 @@ def test_two_ranks_find_one_processs_gradients_and_survive_a_kill(run, strategy)
     assert [node.wait() for node in nodes] == [0, 0]
     (resumed,) = Path("runs/train").iterdir()
     assert same_weights(resumed, unbroken) and was_resumed(resumed)
+
+
+def test_srun_starts_ranks_and_sbatch_alone_does_not(monkeypatch):
+    for name, value in {"SLURM_NTASKS": "8", "SLURM_NTASKS_PER_NODE": "8", "SLURM_NNODES": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert _cluster()[2] is None
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
+    assert _cluster()[2] == 8
+    with pytest.raises(BitMTPError, match="need trainer=ddp"):
+        train()
 
 
 def test_a_ranks_complaint_reaches_the_user_as_it_is():

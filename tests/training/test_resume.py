@@ -50,6 +50,14 @@ def test_a_killed_command_resumes_when_it_is_repeated():
     assert was_resumed(killed) and not list(killed.glob(".resume*"))
 
 
+def test_the_rehearsal_of_a_compiled_run_leaves_no_trace(interrupted, monkeypatch):
+    unbroken = quick(*OPTIONS, "out=unbroken")
+    interrupted("out=run")  # the suite turns the compiler itself off
+    rehearse, calls = Learner.rehearse, []
+    monkeypatch.setattr(Learner, "rehearse", lambda *arguments: calls.append(rehearse(*arguments)))
+    assert same_weights(quick(*OPTIONS, "trainer.compile=true", "out=run"), unbroken) and calls
+
+
 def test_a_run_resumes_only_with_its_settings_and_data_and_in_one_process(interrupted):
     interrupted("out=run")
     before = files_under("run")

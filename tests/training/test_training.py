@@ -68,6 +68,24 @@ def test_a_published_model_follows_the_paper_unless_the_data_is_the_users():
     assert recipe("trainer.batch_size=8", "trainer.clip=2") == (9, 8, 2)
 
 
+def test_the_users_settings_outrank_a_models_defaults():
+    settings = train_settings("model=smollm2-135m", "data.name=other", "+model.default_trainer.epochs=4").with_recipe()
+    assert (str(settings.data.corpora()[0]), settings.trainer.epochs) == ("HuggingFaceTB/smoltalk (other)", 4)
+
+
+def test_a_neighbour_with_unknown_settings_stops_no_new_run():
+    record = quick("trainer.max_steps=1") / "run.json"
+    record.write_text(record.read_text().replace('"seed"', '"from_a_branch"'))
+    assert quick("trainer.max_steps=1") != record.parent
+
+
+def test_a_mask_token_that_also_pads_is_learned(tmp_path):
+    folder = save(network("llama", pad_token_id=2, tie_word_embeddings=False), tmp_path / "float")
+    run = quick(f"model.path={folder}", "trainer.max_steps=1", "out=run")
+    assert Engine.from_pretrained(run).model.drafting.mask_token_id == 2
+    assert read_progress(run).moments[0]["exp_avg"][2].any()
+
+
 def test_a_dry_run_marks_the_replies_of_each_corpus_and_writes_nothing(command, run):
     Path("more.csv").write_text("q,a\nWhy?,Because \x1b[2J.\n")
     mixture = f"data.path=[{write_records()},{{path:more.csv,columns:{{prompt:q,reply:a}}}}]"
