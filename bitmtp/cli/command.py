@@ -24,9 +24,7 @@ Settings = TypeVar("Settings", bound=Schema)
 def run_command(config_name: str, schema: type[Settings], run: Callable[[Settings], None]) -> None:
     """Call `run` with the checked settings of each job. A sweep carries on past a failed job, then fails."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves errors to us
-    OmegaConf.register_new_resolver(
-        "help", lambda _root_: help_text(config_name, _root_).replace("$", "$$"), replace=True
-    )  # Hydra reads the result as a template
+    OmegaConf.register_new_resolver("help", lambda _root_: help_text(config_name, _root_), replace=True)
 
     def job(config: DictConfig) -> None:
         """A launcher may run this in another process, on another machine."""

@@ -13,7 +13,8 @@ SETTING = re.compile(r"^ *(\w+):.*? # (.+)$", re.MULTILINE)
 def help_text(command: str, config: DictConfig) -> str:
     groups = [group for group in sorted(config.hydra.runtime.choices) if (CONFIGS / group).is_dir()]
     choices = [f"  {group}: {', '.join(_options(group, config))}" for group in groups]
-    return "\n".join(["Choices:", *choices, "", "Settings:", *_settings(command, config)])
+    text = "\n".join(["Choices:", *choices, "", "Settings:", *_settings(command, config)])
+    return text.replace("$", "$$")  # Hydra reads it as a template
 
 
 def _options(group: str, config: DictConfig) -> Iterator[str]:
