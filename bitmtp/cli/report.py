@@ -25,14 +25,15 @@ def run(arguments: Namespace) -> None:
     listed = "\n".join(f"- {escape_markdown(note)}" for note in notes(comparison))
     markdown = "\n\n".join([to_markdown(main), listed, *map(to_markdown, shown_tables(comparison).values())]) + "\n"
     figures = draw(comparison)
-    page = render(comparison, figures)
+    plots = {title: to_svg(figure) for title, figure in figures.items()}
+    page = render(comparison, plots)
     latex = "".join(f"% {' '.join(note.split())}\n" for note in notes(comparison)) + f"{to_latex(main)}\n"
     files = {
         "table.md": markdown,
         "table.csv": to_csv(numbers_table(comparison)),
         "table.tex": latex,
         "report.html": page,
-    } | {f"{file_name(title)}.svg": to_svg(figure) for title, figure in figures.items()}
+    } | {f"{file_name(title)}.svg": svg for title, svg in plots.items()}
     write_json(out / MARKER, {"format_version": 1, "sweep": str(arguments.sweep)})
     for name, text in files.items():
         with staged(out / name) as draft:

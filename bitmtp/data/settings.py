@@ -39,10 +39,11 @@ class Corpus(Schema):
 
     def file(self) -> Path | None:
         """None for the embedded task or a Hub id."""
-        file = Path(self.path).expanduser()
-        if self.path != EMBEDDED and file.is_file():
+        if self.path == EMBEDDED:
+            return None
+        if (file := Path(self.path).expanduser()).is_file():
             return file
-        if self.path != EMBEDDED and (file.suffix in SUFFIXES or not looks_like_hub_id(self.path)):
+        if file.suffix in SUFFIXES or not looks_like_hub_id(self.path):
             raise BitMTPError(f"data path {self.path} is not a file")
         return None
 

@@ -7,17 +7,16 @@ from operator import itemgetter
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from matplotlib.figure import Figure
 
 from bitmtp.evaluation.task import Sample
 from bitmtp.reporting.comparison import Comparison
-from bitmtp.reporting.plots import to_svg
 from bitmtp.reporting.tables import PAPER, main_table, notes, shown_tables
 
 SHOWN_ITEMS = 2  # of each task
 
 
-def render(comparison: Comparison, figures: dict[str, Figure]) -> str:
+def render(comparison: Comparison, plots: dict[str, str]) -> str:
+    """`plots` are SVG, by title."""
     environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
     return environment.get_template("page.html").render(
         title=comparison.title,
@@ -25,7 +24,7 @@ def render(comparison: Comparison, figures: dict[str, Figure]) -> str:
         tables=shown_tables(comparison),
         notes=notes(comparison),
         paper=PAPER,
-        plots={title: _data_url(figure) for title, figure in figures.items()},
+        plots={title: _data_url(svg) for title, svg in plots.items()},
         examples={column: found for column in comparison.columns if (found := list(_examples(comparison, column)))},
     )
 
@@ -61,5 +60,5 @@ def _examples(comparison: Comparison, column: str) -> Iterator[dict[str, Any]]:
             }
 
 
-def _data_url(figure: Figure) -> str:
-    return f"data:image/svg+xml;base64,{b64encode(to_svg(figure).encode()).decode()}"
+def _data_url(svg: str) -> str:
+    return f"data:image/svg+xml;base64,{b64encode(svg.encode()).decode()}"

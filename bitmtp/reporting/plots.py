@@ -4,7 +4,7 @@ import io
 from collections.abc import Callable
 from itertools import zip_longest
 from statistics import fmean
-from textwrap import fill, wrap
+from textwrap import fill
 from typing import Any, cast
 
 from matplotlib import colormaps, rc_context
@@ -46,12 +46,13 @@ def _speed(lines: dict[str, Line], column: str) -> Figure | None:
     ]
     if not timed:
         return None
-    axes = _axes(0.7 + 0.32 * sum(len(wrap(label, 70)) for label, _, _ in timed))
+    labels = [fill(label, 70) for label, _, _ in timed]
+    axes = _axes(0.7 + 0.32 * _text_lines(labels))
     for place, (_, line, speed) in enumerate(timed):
         color = "silver" if is_lossy(line.row.record) else "tab:blue"
         bar = axes.barh(place, speed.value, xerr=_errors(speed), color=color)
         axes.bar_label(bar, fmt="{:,.0f}", padding=4)
-    axes.set_yticks(range(len(timed)), [fill(label, 70) for label, _, _ in timed])
+    axes.set_yticks(range(len(timed)), labels)
     axes.set(xlabel=f"tok/s, {_plain(column)}", ylim=(len(timed) - 0.5, -0.5))
     axes.margins(x=0.15)
     return cast(Figure, axes.figure)
@@ -59,7 +60,7 @@ def _speed(lines: dict[str, Line], column: str) -> Figure | None:
 
 def _with_legend(plot: Callable[..., Any], lines: dict[str, Line], column: str) -> Figure | None:
     labels = [fill(label, 44) for label in lines]
-    axes, drawn = _axes(max(4, 0.2 * sum(len(label.splitlines()) for label in labels))), {}
+    axes, drawn = _axes(max(4, 0.2 * _text_lines(labels))), {}
     for number, (label, line) in enumerate(zip(labels, lines.values(), strict=True)):
         style = {"color": colormaps["tab10"](number % 10), "marker": MARKERS[number % len(MARKERS)]}
         if (artist := plot(axes, line, column, style)) is not None:
@@ -75,6 +76,10 @@ def _axes(height: float) -> Axes:
     axes = Figure((9, height), layout="constrained").subplots()
     axes.spines[["top", "right"]].set_visible(False)
     return axes
+
+
+def _text_lines(labels: list[str]) -> int:
+    return sum(len(label.splitlines()) for label in labels)
 
 
 def _plain(text: str) -> str:
