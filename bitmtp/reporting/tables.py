@@ -61,9 +61,10 @@ def loops_table(comparison: Comparison) -> Table:
                 rate = _mean_without_loops(row, tasks, "tokens_per_second")
                 divisor = baseline and cell.speed_up and _mean_without_loops(baseline, tasks, "tokens_per_second")
                 per_pass = _mean_without_loops(row, tasks, "tokens_per_pass")
+                counted = all("looping" in record for record in records)  # results before 0.5.0 have no count
                 rows.append([
                     column, row.model, row.mode,
-                    f"{sum(r.get('looping', 0) for r in records)}/{sum(r['n'] for r in records)}",
+                    f"{sum(r['looping'] for r in records)}/{sum(r['n'] for r in records)}" if counted else "-",
                     f"{fmean(r['tokens_per_pass'] for r in records):.2f}", f"{per_pass:.2f}" if per_pass else "-",
                     f"{cell.speed_up.value:.2f}x" if cell.speed_up else "-",
                     f"{rate / divisor:.2f}x" if rate and divisor else "-",

@@ -160,6 +160,16 @@ def test_looping_replies_are_counted_apart(report):
     assert list(Path("sweep/report/wandb").rglob("without_looping_replies_*"))
 
 
+def test_results_from_before_loops_were_counted_claim_no_count(report):
+    evaluation("ar")
+    evaluation("spec", first={"token_ids": [7] * 100})
+    older = Path("sweep/0/results.json")
+    write_json(older, {key: value for key, value in json.loads(older.read_text()).items() if "loop" not in key})
+    printed, _ = report()
+    rows = [line.replace("|", " ").split() for line in printed.splitlines()[-4:-2]]
+    assert {row[3]: row[4] for row in rows} == {"ar": "-", "spec": "1/4"}
+
+
 def test_text_from_users_and_models_stays_text(report):
     hostile = '=1+1 <script src="x.js">&_$\\frac{ | [a](b) {{ 7 }}'
     evaluation("spec", model=hostile, task=hostile, text=hostile)
