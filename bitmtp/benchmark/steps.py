@@ -4,11 +4,11 @@ import random
 from collections.abc import Iterator
 from dataclasses import is_dataclass
 from statistics import median
-from time import perf_counter
 from typing import NamedTuple
 
 import torch
 
+from bitmtp.devices import clock
 from bitmtp.engine.engine import Engine
 from bitmtp.engine.modes import MODES, Mode
 from bitmtp.engine.sampling import Sampling
@@ -72,11 +72,10 @@ def bandwidth(device: torch.device) -> float:
     source, target = torch.ones(2, COPIED_BYTES, dtype=torch.uint8, device=device)
 
     def rate(copies: int = 8) -> float:
-        start = perf_counter()
+        start = clock(device)
         for _ in range(copies):
             target.copy_(source)
-        target[0].item()  # waits for a GPU
-        return 2 * copies * COPIED_BYTES / (perf_counter() - start)
+        return 2 * copies * COPIED_BYTES / (clock(device) - start)
 
     return max(rate() for _ in range(3))
 

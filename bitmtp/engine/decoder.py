@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bitmtp.engine.graph import Graph
 from bitmtp.engine.modes import Mode
-from bitmtp.engine.passes import Batch, make_pass, make_rules, read_outcomes
+from bitmtp.engine.passes import STANDING_STILL, Batch, make_pass, make_rules, read_outcomes
 from bitmtp.engine.runtime import Runtime
 from bitmtp.engine.sampling import Sampling
 from bitmtp.engine.state import Outcome
@@ -70,7 +70,7 @@ class Decoder:
         """Start a sequence. Its last token stays pending, so that every new token comes from a decoding pass."""
         for _ in self._forward(place, prompt[:-1]):
             pass
-        self._set(place, len(prompt), limit)
+        _fill(self.batch.state, place, cached=len(prompt) - 1, length=len(prompt), drafts=0, limit=limit)
         self.batch.chain.token[place, 0].fill_(prompt[-1])
         if sampling.temperature:
             top_k = min(sampling.top_k or 1, self.transformer.config.vocab_size)
@@ -79,7 +79,7 @@ class Decoder:
 
     def release(self, place: int) -> None:
         """Make a place stand still, and cost attention nothing."""
-        self._set(place, length=1, limit=1)
+        _fill(self.batch.state, place, **STANDING_STILL._asdict())
 
     def logits(self, token_ids: Sequence[int], start: int = 0) -> Iterator[Tensor]:
         """Causal logits from position `start` on, a chunk at a time."""
@@ -87,9 +87,6 @@ class Decoder:
             wanted = slice(max(start - first, 0), len(token_ids) - first)
             if len(hidden[wanted]):
                 yield self.transformer.logits(hidden[wanted], update[:, wanted].contiguous(), prefill=True)
-
-    def _set(self, place: int, length: int, limit: int) -> None:
-        _fill(self.batch.state, place, cached=length - 1, length=length, drafts=0, limit=limit)
 
     def _forward(self, place: int, token_ids: Sequence[int]) -> Iterator[tuple[int, Any]]:
         """Cache the tokens, yielding each chunk's first position and output."""

@@ -219,7 +219,7 @@ def test_threads_take_turns(engine):
     assert texts == [engine.generate(prompt).text for prompt in prompts]
 
 
-@pytest.mark.parametrize(("owner", "method"), [(Transcript, "extend"), (Decoder, "_set"), (Transformer, "logits")])
+@pytest.mark.parametrize(("owner", "method"), [(Transcript, "extend"), (Decoder, "release"), (Transformer, "logits")])
 @pytest.mark.parametrize("call", [1, 2, 4])  # on a GPU, the second call of `logits` falls inside a graph capture
 def test_an_interrupt_leaves_the_engine_usable(engine, run, monkeypatch, owner, method, call):
     prompts, fresh = questions(3), Engine.from_pretrained(run, engine.device)
