@@ -11,5 +11,5 @@ bitmtp-train model=small objective=sft "${common[@]}" trainer.epochs=20 trainer.
 bitmtp-export model.path="$out/sft" out="$out/start"
 # So strong a decay leaves small weights, which need a small learning rate.
 bitmtp-train model.path="$out/start" objective=distill objective.regenerate=512 objective.coverage=1.5 "${common[@]}" \
-  trainer.epochs=3 trainer.learning_rate=5e-5 trainer.schedule=linear out="$out/distill" "${@:3}"
+  trainer.epochs=6 trainer.learning_rate=5e-5 trainer.schedule=linear out="$out/distill" "${@:3}"
 bitmtp-export model.path="$out/distill" out="$out/packed"
