@@ -53,7 +53,7 @@ MODES = {
 
 
 def default_rows(on_gpu: bool, parameters: int, batch: int) -> int:
-    """For each sequence. The measurements behind these are in docs/performance.md."""
+    """For each sequence. docs/decoding.md links the measurements behind these."""
     if not on_gpu:
         return 4 if batch > 1 else 12 if parameters < 1e7 else 8
     if batch == 1:
