@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import json
+import os
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator
@@ -30,8 +31,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    with staged(path) as draft:
-        draft.write_text(json.dumps(content, indent=2) + "\n")
+    with durable(path) as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")
 
 
 def check_version(record: dict[str, Any], known: int, path: Path) -> None:
@@ -49,8 +50,10 @@ def hash_files(paths: Iterable[Path]) -> str:
     return digest.hexdigest()
 
 
-def require_unused(path: Path) -> None:
-    if path.exists() and (path.is_file() or any(path.iterdir())):
+def require_unused(path: Path, record: str | None = None) -> None:
+    """A job that was killed before its first `record` was whole has left only its lock, or a draft of that file."""
+    leftovers = (LOCK, f".{record}.") if record else ()
+    if path.exists() and (path.is_file() or any(not entry.name.startswith(leftovers) for entry in path.iterdir())):
         raise BitMTPError(f"{path} already holds other files; choose another out=")
 
 
@@ -65,6 +68,15 @@ def staged(target: Path) -> Iterator[Path]:
         if draft.is_dir() and target.is_dir():  # a rename cannot replace a folder that has files
             shutil.move(target, Path(scratch, "old"))
         draft.replace(target)
+
+
+@contextmanager
+def durable(target: Path) -> Iterator[IO[bytes]]:
+    """A staged file that is on the disk before it replaces the only other copy."""
+    with staged(target) as draft, draft.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file)
 
 
 def remove_drafts(target: Path) -> None:

@@ -4,10 +4,12 @@ defaults:
   - data: default
   - objective: mtp
   - trainer: default
+  - callbacks: null # or one of the ready-made ones, or a list of them
   - logger: wandb
   - _self_
   - experiment: null
 
+callbacks: {} # +callbacks.NAME._target_=CLASS adds any Lightning callback or profiler
 device: null # cpu, cuda or cuda:N; null takes a GPU if there is one
 seed: 0
 dry_run: false # true checks and tokenises the data, shows an example of each corpus, and trains nothing

@@ -50,7 +50,7 @@ def main() -> None:
     corpora = [
         Corpus(path=p, name=None, split="test", columns=Columns(), limit=arguments.limit) for p in arguments.data
     ]
-    examples = Examples.join([tokenize(open_records(corpus), start.chat, MAX_LENGTH) for corpus in corpora])
+    examples = Examples.join([tokenize(open_records(corpus, seed=None), start.chat, MAX_LENGTH) for corpus in corpora])
     prompts = [example["ids"][: example["in_reply"].argmax()].tolist() for example in examples.table]
     for path in [arguments.start, *arguments.models]:
         model = Engine.from_pretrained(path)

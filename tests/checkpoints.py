@@ -74,6 +74,20 @@ def bonsai(folder, dtype=torch.float16, binary=False, **changes):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
+def bonsai_with_noise(folder):
+    """As reported of the real files, if more often: in some groups, a magnitude is off by a step of bfloat16."""
+
+    def add_noise(tensors):
+        for groups in (tensor.view(-1, 128)[::50] for tensor in tensors.values() if tensor.dim() == 2):
+            factors = 1 + 0.0073 * torch.randn(len(groups)).sign()
+            groups[torch.arange(len(groups)), groups.abs().argmax(1)] *= factors.half()
+
+    model = bonsai(folder, tie_word_embeddings=True)
+    for shard in folder.glob("*.safetensors"):
+        edit_tensors(folder, add_noise, shard.name)
+    return model
+
+
 def bonsai_with_old_config(folder):
     model = bonsai(folder)
     config = json.loads((folder / "config.json").read_text())
@@ -120,7 +134,7 @@ def bitnet(folder, linear_class, mode="offline"):
 
 
 TERNARY_FORMS = {
-    "bonsai-fp16": bonsai,
+    "bonsai-fp16-with-noise": bonsai_with_noise,
     "bonsai-bf16-untied-sharded": lambda folder: bonsai(folder, torch.bfloat16, tie_word_embeddings=False),
     "bonsai-old-config": bonsai_with_old_config,
     "bonsai-1-bit": lambda folder: bonsai(folder, binary=True),

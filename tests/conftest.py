@@ -45,6 +45,20 @@ def command(monkeypatch, capsys):
 
 
 @pytest.fixture
+def log(capsys):
+    """Gives what training has said since it was last asked."""
+    return lambda: capsys.readouterr().out
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    from tests.hub import serving
+
+    with serving(monkeypatch, tmp_path / "hub-cache") as server:
+        yield server
+
+
+@pytest.fixture
 def sandbox():
     from bitmtp.evaluation.sandbox import NoSandbox
     from tests.helpers import task
@@ -63,7 +77,9 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        return train(f"out={folder / 'run'}", "trainer.max_steps=200", "trainer.batch_size=16")
+        return train(
+            f"out={folder / 'run'}", "trainer.max_steps=200", "trainer.batch_size=16", "trainer.validate_every=150"
+        )
 
 
 @pytest.fixture(scope="session")

@@ -1,3 +1,4 @@
+import csv
 import json
 from functools import cache
 from pathlib import Path
@@ -55,6 +56,12 @@ def write_records(path="records.jsonl", count=24):
 
 def quick(*overrides):
     return train(f"data.path={write_records()}", "trainer.batch_size=8", "device=cpu", *overrides)
+
+
+def logged(run, column):
+    """The entries of a run's CSV files that have this column, in order."""
+    rows = [row for path in sorted(run.glob("logs/*/metrics.csv")) for row in csv.DictReader(path.open())]
+    return [{name: float(cell) for name, cell in row.items() if cell} for row in rows if row.get(column)]
 
 
 def questions(count):

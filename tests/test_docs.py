@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from bitmtp.evaluation.settings import EvalSettings
-from bitmtp.training.resume import read_progress
+from bitmtp.training.checkpoints import read_progress
 from tests.evaluation.stand_ins import write_tasks
 from tests.helpers import ROOT, config, train_settings, write_records
 

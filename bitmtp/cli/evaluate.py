@@ -33,11 +33,12 @@ def run(settings: EvalSettings) -> None:
         print(f"Scoring will have to wait: {error}", flush=True)
         obstacle = error
     engine = load_engine(checkpoint, settings)
-    answerer = Answerer(engine, engine.mode(settings.decode, settings.batch_size), task, items, settings)
+    mode = engine.mode(settings.decode, settings.batch_size)
+    answerer = Answerer(engine, mode, task, items, settings.batch_size, settings.sampling, settings.seed)
     if answerer.cut_prompts:
         print(f"{answerer.cut_prompts} of {len(items)} prompts are cut to {task.cut_prompts_to} tokens")
 
-    conditions = describe(checkpoint, answerer)
+    conditions = describe(checkpoint, answerer, settings)
     with claimed(out, conditions), wandb_run(settings.logger, out, "eval", conditions) as tracker:
         try:
             generate(answerer, out)

@@ -40,7 +40,7 @@ class ClaimSweepFolder(Callback):
                 for note in path.parent.glob("*.failed"):
                     note.unlink()
             else:
-                require_unused(path.parent)
+                require_unused(path.parent, RECORD)
             newest = newest_finished_model()
             write_json(
                 path, {"format_version": FORMAT_VERSION, "command": command, "newest_model": newest and str(newest)}

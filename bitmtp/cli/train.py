@@ -1,22 +1,24 @@
 """`bitmtp-train`, or `python train.py`."""
 
 import os
+from functools import partial
+
+from hydra.utils import instantiate
 
 from bitmtp.cli.command import quieten_libraries, run_command
-from bitmtp.models.source import locate
 from bitmtp.training.runs import check_out
 from bitmtp.training.settings import TrainSettings
 
 
 def run(settings: TrainSettings) -> None:
-    for corpus in settings.with_recipe().data.corpora():
+    data = settings.with_recipe().data
+    for corpus in filter(None, [*data.corpora(), data.validation_corpus()]):
         corpus.file()  # a wrong path fails here, before any slow import
     if not settings.dry_run:
-        check_out(settings)
-    source = locate(settings.model.path, settings.model.revision) if settings.model.path else None
+        check_out(settings.out, settings)
     from bitmtp.training.train import train
 
-    train(settings, source, quieten_libraries)
+    train(settings, quieten_libraries, partial(instantiate, _convert_="all"))
 
 
 def main() -> None:

@@ -2,24 +2,28 @@
 
 import json
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import xxhash
 from filelock import FileLock
 
 from bitmtp.files import hash_files, read_json, remove_drafts, staged, write_json
 
-SCHEMA = pa.schema({"ids": pa.list_(pa.int32()), "in_reply": pa.list_(pa.bool_())})
+# `hash` is of the conversation's text, so it is the same under every tokenizer.
+SCHEMA = pa.schema({"ids": pa.list_(pa.int32()), "in_reply": pa.list_(pa.bool_()), "hash": pa.int64()})
 EXAMPLES, NOTES = "examples.arrow", "notes.json"
 MAKERS = ("data/*.py", "models/chat.py", "files.py")
 Notes = dict[str, Any]
 
 
-class Examples(NamedTuple):
+@dataclass(frozen=True)
+class Examples:
     table: datasets.Dataset  # SCHEMA's columns, as NumPy arrays
     key: str  # changes with the content
 
@@ -27,6 +31,15 @@ class Examples(NamedTuple):
     def join(cls, parts: list["Examples"]) -> "Examples":
         table = datasets.concatenate_datasets([part.table for part in parts])
         return cls(table, cache_key(*(part.key for part in parts)))
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def hashes(self) -> np.ndarray:
+        return self.table.with_format("arrow", ["hash"])[:]["hash"].to_numpy()
+
+    def select(self, indices: np.ndarray) -> "Examples":
+        return Examples(self.table.select(indices), cache_key(self.key, xxhash.xxh128_hexdigest(indices.tobytes())))
 
 
 def cache_key(*inputs: object) -> str:

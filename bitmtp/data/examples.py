@@ -1,13 +1,14 @@
 """From records to token ids with the replies marked, on every core, in bounded memory."""
 
+import json
 import logging
 import os
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice
-from multiprocessing import get_context
 
 import pyarrow as pa
+import xxhash
 from tqdm import tqdm
 
 from bitmtp.data.cache import SCHEMA, Examples, Notes, cache_key, cached
@@ -15,6 +16,7 @@ from bitmtp.data.conversations import Unusable, conversation
 from bitmtp.data.formats import Record
 from bitmtp.data.records import Records
 from bitmtp.data.settings import Columns
+from bitmtp.data.workers import parallel_map
 from bitmtp.errors import BitMTPError
 from bitmtp.models.chat import Chat
 
@@ -29,20 +31,20 @@ Encoded = tuple[pa.RecordBatch, list[tuple[int, str]]]  # the usable examples, a
 def tokenize(records: Records, chat: Chat, max_length: int) -> Examples:
     """The usable examples. The others are counted and reported."""
     corpus = records.corpus
-    key = cache_key(records.version, corpus.columns, corpus.limit, chat.fingerprint(), max_length)
+    key = cache_key(records.version, corpus.columns, records.sample, chat.fingerprint(), max_length)
     examples, faults = cached(key, partial(_batches, records, Encoder(chat, corpus.columns, max_length)))
     report = "; ".join(f"{count:,} {fault} (first: {records.unit} {first})" for fault, (count, first) in faults.items())
     if examples is None:
         found = f": {report}. The first has the columns {list(next(iter(records))[1])}" if faults else ""
         raise BitMTPError(f"{corpus} has no usable records{found}")
     if dropped := sum(count for count, _ in faults.values()):
-        log.warning(f"Dropped {dropped:,} of {dropped + len(examples.table):,} records of {corpus}: {report}")
+        log.warning(f"Dropped {dropped:,} of {dropped + len(examples):,} records of {corpus}: {report}")
     return examples
 
 
-def texts(records: Records, most: int) -> Iterator[str]:
+def texts(records: Records) -> Iterator[str]:
     """What a new tokenizer should learn from."""
-    for _, record in islice(records, most):
+    for _, record in records:
         try:
             messages = conversation(record, records.corpus.columns).with_tools_as_text().messages
             yield from [message[key].encode().decode() for message in messages for key in ("role", "content")]
@@ -84,7 +86,8 @@ class Encoder:
             raise Unusable("where the chat template does not end the reply with an EOS token")
         if length > self.max_length:
             raise too_long
-        return {"ids": ids[:length], "in_reply": in_reply[:length]}
+        text_hash = xxhash.xxh64_intdigest(json.dumps(found, sort_keys=True, default=str).encode()) >> 1
+        return {"ids": ids[:length], "in_reply": in_reply[:length], "hash": text_hash}
 
     def _least_length(self, messages: list[Record]) -> int:
         last_reply = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
@@ -105,20 +108,5 @@ def _encoded(records: Iterator[tuple[int, Record]], encoder: Encoder) -> Iterato
     workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
     first = list(islice(batches, workers))
     if len(first) < 2:
-        yield from map(encoder, chain(first, batches))
-        return
-    # Forked workers inherit the encoder. `imap` reads ahead only as far as its pipe holds.
-    with get_context("fork").Pool(len(first), _adopt, [encoder]) as pool:
-        yield from pool.imap(_encode, chain(first, batches))
-
-
-def _adopt(encoder: Encoder) -> None:
-    global _encoder
-    _encoder = encoder
-
-
-def _encode(batch: Batch) -> Encoded:
-    return _encoder(batch)
-
-
-_encoder: Encoder
+        return map(encoder, chain(first, batches))
+    return parallel_map(encoder, chain(first, batches), len(first), "tokenising")

@@ -10,6 +10,7 @@ from bitmtp.models.source import looks_like_hub_id
 from bitmtp.schema import Schema
 
 EMBEDDED = "embedded"
+AUTO = "auto"  # holds out a small share, if the data can spare one
 SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".gz", ".parquet")
 
 
@@ -36,6 +37,7 @@ class Corpus(Schema):
     split: str
     columns: Columns
     limit: PositiveInt | None
+    revision: str | None = None
 
     def file(self) -> Path | None:
         """None for the embedded task or a Hub id."""
@@ -57,10 +59,26 @@ class DataSettings(Schema):
     split: str
     columns: Columns
     limit: PositiveInt | None
+    revision: str | None
     max_length: PositiveInt
+    validation: float | str | dict[str, object] | None
+
+    @model_validator(mode="after")
+    def _share_is_a_fraction(self) -> Self:
+        if isinstance(self.validation, float) and not 0 < self.validation < 1:
+            raise ValueError(f"data.validation takes a share between 0 and 1, a file or null, not {self.validation:g}")
+        return self
 
     def corpora(self) -> list[Corpus]:
-        """What an entry of a mixture leaves out, it takes from the settings beside `path`."""
-        shared = self.model_dump(exclude={"max_length"})
-        entries = self.path if isinstance(self.path, list) else [self.path]
-        return [Corpus(**shared | (entry if isinstance(entry, dict) else {"path": entry})) for entry in entries]
+        return [self._corpus(entry) for entry in (self.path if isinstance(self.path, list) else [self.path])]
+
+    def validation_corpus(self) -> Corpus | None:
+        """None where examples are held out from the training data, or not at all."""
+        if isinstance(self.validation, str | dict) and self.validation != AUTO:
+            return self._corpus(self.validation, limit=None)
+        return None
+
+    def _corpus(self, entry: str | dict[str, object] | None, **defaults: object) -> Corpus:
+        """What an entry leaves out, it takes from the settings beside `path`."""
+        shared = self.model_dump(include=set(Corpus.model_fields)) | defaults
+        return Corpus.model_validate(shared | (entry if isinstance(entry, dict) else {"path": entry}))

@@ -1,5 +1,6 @@
 """The data of each optimiser step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -36,8 +37,11 @@ class Steps:
     def __getitem__(self, step: int) -> StepData:
         count = len(self.examples)
         draws = range(step * self.batch_size, (step + 1) * self.batch_size)
-        batch = self.examples[[int(_shuffled(count, self.seed, draw // count)[draw % count]) for draw in draws]]
-        rng = np.random.default_rng([self.seed, step, 1])
+        indices = [int(_shuffled(count, self.seed, draw // count)[draw % count]) for draw in draws]
+        return self._lay_out(indices, step)
+
+    def _lay_out(self, indices: Sequence[int], step: int) -> StepData:
+        batch, rng = self.examples[indices], np.random.default_rng([self.seed, step, 1])
         examples = []
         for ids, in_reply in zip(batch["ids"], batch["in_reply"], strict=True):
             anchors = np.empty(0, dtype=np.int64)
@@ -47,6 +51,16 @@ class Steps:
         groups = self.packing.share_out(examples, self.ranks)[self.rank :: self.ranks]
         weights = np.concatenate([rows.weights for rows in examples])
         return StepData([self.packing.pack(group or [IDLE]) for group in groups], len(weights), int(weights.sum()))
+
+
+class Once(Steps):
+    """Each example once, in order: for validation."""
+
+    def __len__(self) -> int:
+        return -(-len(self.examples) // self.batch_size)
+
+    def __getitem__(self, step: int) -> StepData:
+        return self._lay_out(range(len(self.examples))[step * self.batch_size :][: self.batch_size], step)
 
 
 @lru_cache(maxsize=2)

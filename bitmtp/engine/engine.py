@@ -190,9 +190,11 @@ class Engine:
         if mode is None:
             raise BitMTPError(f"decode must be one of {', '.join(MODES)}, not {decode!r}")
         if mode.drafts and self.model.drafting is None:
+            training = (
+                ", or train it with objective=distill" if self.model.quantization else ""
+            )  # it would round floats
             raise BitMTPError(
-                f"decode={mode.name} needs drafts, and this model was not trained to make them: "
-                "use decode=ar, or train it with objective=mtp"
+                f"decode={mode.name} needs drafts, and this model was not trained to make them: use decode=ar{training}"
             )
         if mode.looks_ahead and mode.rows is None:
             batch = batch_size if mode.lossless else 1  # a lossy mode's tokens depend on its rows

@@ -7,10 +7,9 @@ from typing import Any
 from bitmtp.engine.engine import Engine, Request
 from bitmtp.engine.modes import Mode
 from bitmtp.engine.output import cut_at_stop
-from bitmtp.engine.sampling import Sampling
+from bitmtp.engine.sampling import GREEDY, Sampling
 from bitmtp.errors import BitMTPError
 from bitmtp.evaluation.batches import generate_all
-from bitmtp.evaluation.settings import EvalSettings
 from bitmtp.evaluation.task import Item, Sample, Task
 
 WARM_UP_TOKENS = 4
@@ -19,8 +18,18 @@ WARM_UP_TOKENS = 4
 class Answerer:
     """Making one checks every prompt, so that a task that cannot finish does not start."""
 
-    def __init__(self, engine: Engine, mode: Mode, task: Task, items: list[Item], settings: EvalSettings) -> None:
-        self.engine, self.mode, self.task, self.items, self.settings = engine, mode, task, items, settings
+    def __init__(
+        self,
+        engine: Engine,
+        mode: Mode,
+        task: Task,
+        items: list[Item],
+        batch_size: int,
+        sampling: Sampling = GREEDY,
+        seed: int = 0,
+    ) -> None:
+        self.engine, self.mode, self.task, self.items = engine, mode, task, items
+        self.batch_size, self.sampling, self.seed = batch_size, sampling, seed
         self.cut_prompts = 0
         self._asked: dict[int, tuple[Request, Sampling]] = {}
         for index, item in enumerate(items):
@@ -32,13 +41,13 @@ class Answerer:
             except BitMTPError as error:
                 raise BitMTPError(f"item {index} of {task.name}: {error}") from error
         # A short untimed request of each kind compiles what the timings should leave out.
-        for sampling, request in {sampling: request for request, sampling in self._asked.values()}.items():
-            list(engine.as_completed([request._replace(max_new_tokens=WARM_UP_TOKENS)], mode, sampling))
+        for kind, request in {kind: request for request, kind in self._asked.values()}.items():
+            list(engine.as_completed([request._replace(max_new_tokens=WARM_UP_TOKENS)], mode, kind))
 
     def answer(self, indices: list[int]) -> Iterator[Sample]:
         """Unscored samples, as they finish."""
         asked = {index: self._asked[index] for index in indices if index in self._asked}
-        for index, out in generate_all(self.engine, asked, self.mode, self.settings.batch_size, self.settings.seed):
+        for index, out in generate_all(self.engine, asked, self.mode, self.batch_size, self.seed):
             yield self._sample(index, **vars(out) | {"text": cut_at_stop(out.text, self.items[index].stop)})
         if others := [index for index in indices if index not in asked]:
             from bitmtp.evaluation.adapter import BitMTPLM  # lm-eval takes seconds to import
@@ -59,7 +68,7 @@ class Answerer:
             ids = ids[:1] + ids[1 - task.cut_prompts_to :]
             self.cut_prompts += 1
         cap, stop = task.max_new_tokens or item.max_new_tokens, None if task.late_stop else item.stop
-        sampling = self.settings.sampling if self.settings.temperature else item.sampling
+        sampling = self.sampling if self.sampling.temperature else item.sampling
         return Request(self.engine.encode(ids), cap, stop), sampling
 
     def _check_lengths(self, item: Item) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from bitmtp.devices import describe_device
 from bitmtp.evaluation.answers import Answerer
+from bitmtp.evaluation.settings import EvalSettings
 from bitmtp.evaluation.task import hash_items
 from bitmtp.files import hash_files
 from bitmtp.models.checkpoint import Checkpoint
@@ -15,8 +16,8 @@ from bitmtp.models.source import Source
 PACKAGES = ("bitmtp", "torch", "triton", "transformers", "lm-eval", "evalplus", "math-verify")
 
 
-def describe(checkpoint: Checkpoint, answerer: Answerer) -> dict[str, Any]:
-    engine, task, settings, source = answerer.engine, answerer.task, answerer.settings, checkpoint.source
+def describe(checkpoint: Checkpoint, answerer: Answerer, settings: EvalSettings) -> dict[str, Any]:
+    engine, task, source = answerer.engine, answerer.task, checkpoint.source
     model, config = engine.model, engine.model.architecture.config
     drawing = settings.temperature or any(item.sampling.temperature for item in answerer.items)
     template = str(engine.chat.tokenizer.chat_template).encode()

@@ -27,7 +27,7 @@ def check_out(folder: Path) -> None:
     if (folder / RESULTS).is_file():
         raise AlreadyDone(f"{folder} already holds a finished evaluation; choose another out=")
     if not (folder / CONDITIONS).is_file():
-        require_unused(folder)
+        require_unused(folder, CONDITIONS)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Working out how someone else's checkpoint is quantised, and how it drafts."""
 
 import re
+from itertools import product
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from bitmtp.models.settings import WeightsKind
 from bitmtp.models.shards import Shards
 from bitmtp.models.source import Source
 from bitmtp.quant.scheme import EMBEDDING, Quantization
-from bitmtp.quant.ternary import read_grid, ternarize
+from bitmtp.quant.ternary import RELEASE_NOISE, read_grid, ternarize
 
 PROBE, PROBE_ROWS = layer_tensor(0, "mlp.down_proj"), 256
 AUTHORS_KEYS = ("block_size", "text_mask_token_id", "causal_attn")
@@ -58,10 +59,11 @@ def detect_form(
     named = AUTHORS_NAMES.search(source.folder.resolve().as_posix())
     if kind == "latent" or named or drafts:
         return Latent(bonsai(architecture.largest_group_size()))
-    for group_size in architecture.group_sizes():
-        if read_grid(sample, bonsai(group_size)):
-            embedding = read_grid(shards.read(EMBEDDING, PROBE_ROWS), bonsai(group_size))
-            return Grid(bonsai(group_size, embedding is not None))
+    # An exact fit comes first: two groups of 64 with nearly equal scales are not a noisy group of 128.
+    for noise, group_size in product((0.0, RELEASE_NOISE), architecture.group_sizes()):
+        if read_grid(sample, bonsai(group_size), noise):
+            embedding = read_grid(shards.read(EMBEDDING, PROBE_ROWS), bonsai(group_size), RELEASE_NOISE)
+            return Grid(bonsai(group_size, embedding is not None), RELEASE_NOISE)
     if architecture.config.vocab_size == BONSAI_VOCABULARY or any(
         _near_grid(sample, bonsai(group_size)) for group_size in architecture.group_sizes()
     ):

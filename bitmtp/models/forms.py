@@ -36,19 +36,22 @@ class Latent(Form):
         return pack_matrix(shards.read(name), self.scheme, device)
 
 
+@dataclass(frozen=True)
 class Grid(Form):
-    """Floats that are each exactly code x scale: Bonsai's releases, and our training runs."""
+    """Floats that are each code x scale: exactly in our training runs, and to within `noise` in Bonsai's releases."""
+
+    noise: float = 0.0
 
     def read(self, shards: Shards, name: str, device: torch.device) -> PackedMatrix:
-        def exactly(weights: Tensor, scheme: Quantization) -> Ternary:
-            if (ternary := read_grid(weights, scheme)) is None:
+        def as_stored(weights: Tensor, scheme: Quantization) -> Ternary:
+            if (ternary := read_grid(weights, scheme, self.noise)) is None:
                 raise BitMTPError(
-                    f"tensor {name} in {shards.entries[name].file} is off the ternary grid. If that is "
-                    "intended, pass model.weights=latent to quantise it or model.weights=float to keep it"
+                    f"tensor {name} in {shards.entries[name].file} is off the ternary grid. If the file is not "
+                    "damaged, pass model.weights=latent to quantise it or model.weights=float for a float model"
                 )
             return ternary
 
-        return pack_matrix(shards.read(name), self.scheme, device, exactly)
+        return pack_matrix(shards.read(name), self.scheme, device, as_stored)
 
 
 class Packed(Form):

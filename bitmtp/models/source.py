@@ -1,17 +1,21 @@
 """Finding a model's folder, on disk or on the Hub. Light to import, so that a wrong name fails at once."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub import HfApi, constants, snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from bitmtp.errors import BitMTPError, briefly
+from bitmtp.files import hash_files
 
-HUB_TIMEOUT_SECONDS = 4
+HUB_TIMEOUT_SECONDS = 60  # what the Hub client waits for a file that it has no copy of
 LICENCE_FILES = ["LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "USE_POLICY*"]
 HUB_FILES = ["*.json", "*.jinja", "*.safetensors", *LICENCE_FILES]  # no pickles, no code
+# All that decides a model's tokens and logits.
+DEFINING_FILES = ["*.safetensors", "*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*"]
 MODEL_FOLDER = "model"  # within a training run
 
 
@@ -20,13 +24,16 @@ class Source(NamedTuple):
     folder: Path
     revision: str | None  # the Hub commit
 
+    def content_hash(self) -> str:
+        return hash_files(file for pattern in DEFINING_FILES for file in sorted(self.folder.glob(pattern)))
 
-def locate(name: str | Path, revision: str | None = None) -> Source:
-    """A model folder, a training run, or a Hub id, which is downloaded."""
+
+def locate(name: str | Path, revision: str | None = None, files: list[str] = HUB_FILES) -> Source:
+    """A model folder, a training run, or a Hub id, whose `files` are downloaded."""
     name = str(name)
     folder = Path(name).expanduser()
     if not folder.exists() and looks_like_hub_id(name):
-        folder = _download(name, revision)
+        folder = _download(name, revision, files)
         return Source(name, folder, folder.name)
     if not folder.is_dir():
         raise BitMTPError(f"model path {name} is not a folder")
@@ -42,23 +49,22 @@ def looks_like_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).parent.exists()
 
 
-def _download(repository: str, revision: str | None) -> Path:
-    def snapshot(offline: bool) -> Path:
-        return Path(
-            snapshot_download(
-                repository, revision=revision, allow_patterns=HUB_FILES, ignore_patterns="*/*", local_files_only=offline
-            )
-        )
-
+def _download(repository: str, revision: str | None, files: list[str]) -> Path:
+    snapshot = partial(snapshot_download, repository, revision=revision, allow_patterns=files, ignore_patterns="*/*")
     try:
-        # A download would wait and retry for minutes where the Hub is silent.
-        HfApi().model_info(repository, revision=revision, timeout=HUB_TIMEOUT_SECONDS)
-        return snapshot(offline=False)
+        cached = Path(snapshot(local_files_only=True))
+    except LocalEntryNotFoundError:
+        cached = None
+    answered = False
+    try:
+        # A download would wait for ever where the Hub is silent. With a copy at hand, the client gives up sooner.
+        timeout = min(constants.HF_HUB_ETAG_TIMEOUT, HUB_TIMEOUT_SECONDS) if cached else HUB_TIMEOUT_SECONDS
+        answered = bool(HfApi().model_info(repository, revision=revision, timeout=timeout))
+        return Path(snapshot())
     except Exception as error:  # its HTTP library's errors share no base class across Hub versions
-        try:
-            return snapshot(offline=True)
-        except LocalEntryNotFoundError:
-            raise BitMTPError(
-                f"could not fetch {repository} from the Hugging Face Hub ({briefly(error)}), and there "
-                "is no such folder. To use a local copy, pass model.path=FOLDER"
-            ) from error
+        if cached and not answered:
+            return cached
+        raise BitMTPError(
+            f"could not fetch {repository} from the Hugging Face Hub ({briefly(error)}), and there "
+            "is no such folder. To use a local copy, pass model.path=FOLDER"
+        ) from error

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from bitmtp.quant.scheme import Quantization, Rule
 
+# In one group in 10,000 of Bonsai's release, magnitudes are reported to differ by up to 0.73%: a step of bfloat16.
+RELEASE_NOISE = 0.02
+
 
 class Ternary(NamedTuple):
     codes: Tensor  # int8 [out, in]
@@ -54,7 +57,19 @@ def ternarize(latents: Tensor, scheme: Quantization, rule: Rule | None = None) -
     return Ternary(codes.view(latents.shape), scales[..., 0].to(getattr(torch, scheme.scale_dtype)))
 
 
-def read_grid(weights: Tensor, scheme: Quantization) -> Ternary | None:
-    """The codes and scales that give exactly these weights, if there are any."""
+def read_grid(weights: Tensor, scheme: Quantization, noise: float = 0.0) -> Ternary | None:
+    """The codes and scales that give these weights, if there are any.
+
+    A group's non-zero magnitudes may differ from their median, which becomes its scale, by the share `noise`.
+    """
     ternary = ternarize(weights, scheme, rule="absmax")
-    return ternary if torch.equal(ternary.dense(), weights.float()) else None
+    groups = weights.float().reshape(*ternary.scales.shape, -1)
+    inexact = (ternary.dense().view_as(groups) != groups).any(-1)
+    if inexact.any():
+        magnitudes = groups[inexact].abs()
+        magnitudes[magnitudes == 0] = torch.nan
+        medians = magnitudes.nanmedian(-1).values.to(ternary.scales.dtype)
+        if ((magnitudes / medians[:, None] - 1).abs() > noise).any():
+            return None
+        ternary.scales[inexact] = medians
+    return ternary

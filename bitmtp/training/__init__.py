@@ -1,1 +1,1 @@
-"""Quantisation-aware training of Transformers models under Lightning."""
+"""Quantisation-aware training under Lightning. `train.py` sets a run up, and `module.py` is its step."""

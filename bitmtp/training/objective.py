@@ -10,9 +10,8 @@ from torch import Tensor
 
 from bitmtp.data.packing import MicroBatch, Targets
 from bitmtp.schema import named_class
-from bitmtp.training.losses import RowLosses, cross_entropy, divergence
 from bitmtp.training.network import Network, Outputs
-from bitmtp.training.plan import CHUNK_LOGITS, Plan, any_rows
+from bitmtp.training.plan import CHUNK_LOGITS, ExecutionPlan, any_rows
 from bitmtp.training.settings import ObjectiveSettings
 
 
@@ -21,17 +20,23 @@ class Teacher(NamedTuple):
     sharpness: float
 
 
+class RowLosses(NamedTuple):
+    losses: Tensor
+    hits: Tensor  # whether the top token is the target's
+    overlap: Tensor  # the probability that the row shares with its target: how often a sampled draft can be accepted
+
+
 @dataclass(frozen=True)
 class Objective:
     settings: ObjectiveSettings
     network: Network
     frozen: Network | None  # the starting model, to which next-token rows are held
-    plan: Plan
+    plan: ExecutionPlan
 
     def backward(self, batch: MicroBatch, scale: float) -> Tensor:
-        """Add the gradient of `scale` times the summed loss.
+        """Adds the gradient of `scale` times the summed loss.
 
-        Returns [3, block size]: for each depth, its targets, their summed loss, and how many were hit.
+        Returns the loss statistics, [3, block size]: for each depth, its targets, their summed loss, and the hits.
         """
         with torch.no_grad():
             start = Teacher(self.frozen(batch.text), 1.0) if self.frozen else None
@@ -40,12 +45,12 @@ class Objective:
         # The graph is cut here, so that each chunk's logits can go as soon as they have given their gradient.
         cut = outputs.detach()
         leaves = cut.hidden.requires_grad_(), cut.head.requires_grad_()
-        tallies = [
-            self._learn(cut, batch.next_tokens, start, scale * (self.settings.hold or 1)),
-            self._learn(cut, batch.drafts, itself, scale),
+        statistics = [
+            self._chunked_backward(cut, batch.next_tokens, start, scale * (self.settings.hold or 1)),
+            self._chunked_backward(cut, batch.drafts, itself, scale),
         ]
         torch.autograd.backward((outputs.hidden, outputs.head), [leaf.grad for leaf in leaves])  # type: ignore[misc]
-        return torch.cat(tallies, 1)
+        return torch.cat(statistics, 1)
 
     def row_losses(self, outputs: Outputs, targets: Targets, teacher: Teacher | None) -> RowLosses:
         """Rows learn what the teacher predicts at their twins, or without one their tokens. Override it for others."""
@@ -53,26 +58,55 @@ class Objective:
             return self.plan.compiled(divergence)(outputs, teacher.outputs.of(targets.twins), teacher.sharpness)
         return self.plan.compiled(cross_entropy)(outputs, any_rows(targets.tokens.flatten().clone()))
 
-    def _learn(self, outputs: Outputs, targets: Targets, teacher: Teacher | None, scale: float) -> Tensor:
-        tally = torch.zeros(3, targets.rows.shape[1], device=targets.rows.device)
-        for chunk in _chunks(targets, len(outputs.head)):
+    def _chunked_backward(self, outputs: Outputs, targets: Targets, teacher: Teacher | None, scale: float) -> Tensor:
+        statistics = torch.zeros(3, targets.rows.shape[1], device=targets.rows.device)
+        for chunk in chunks(targets, len(outputs.head)):
             found = self.row_losses(outputs.of(chunk.rows), chunk, teacher)
             losses, hits, overlap = RowLosses(*(field.view(chunk.rows.shape) for field in found))
-            losses.backward(scale * chunk.weights * (_reach(overlap) if self.settings.reach else 1))
-            tally += (torch.stack([torch.ones_like(losses), losses.detach(), hits]) * (chunk.weights > 0)).sum(1)
-        return tally
+            losses.backward(scale * chunk.weights * (reach(overlap) if self.settings.reach else 1))
+            statistics += (torch.stack([torch.ones_like(losses), losses.detach(), hits]) * (chunk.weights > 0)).sum(1)
+        return statistics
 
 
 def objective_class(settings: ObjectiveSettings) -> type[Objective]:
     return named_class("objective.kind", settings.kind, Objective) if settings.kind else Objective
 
 
-def _reach(accepted: Tensor) -> Tensor:
+def cross_entropy(outputs: Outputs, tokens: Tensor) -> RowLosses:
+    """Compiled, each loss is fused into a few passes over its logits."""
+    logits = outputs.logits()
+    losses = F.cross_entropy(logits, tokens, reduction="none")
+    return RowLosses(losses, logits.argmax(-1) == tokens, (-losses.detach()).exp())
+
+
+def divergence(outputs: Outputs, target: Outputs, sharpness: float) -> RowLosses:
+    """KL from the target's distribution, raised to the power `sharpness`."""
+    logits, target_logits = outputs.logits(), target.logits()
+    ours, theirs = logits.log_softmax(-1), (target_logits * sharpness).log_softmax(-1)
+    overlap = torch.minimum(ours.detach(), theirs).exp().sum(-1)
+    return RowLosses((theirs.exp() * (theirs - ours)).sum(-1), logits.argmax(-1) == target_logits.argmax(-1), overlap)
+
+
+def reach(accepted: Tensor) -> Tensor:
     """How likely verification is to get as far as each row of a block."""
     return F.pad(accepted[:, :-1], (1, 0), value=1).cumprod(1)
 
 
-def _chunks(targets: Targets, vocabulary: int) -> Iterator[Targets]:
-    """Equal parts that keep blocks whole."""
+def chunks(targets: Targets, vocabulary: int) -> Iterator[Targets]:
+    """Equal parts whose logits fit in memory, and that keep blocks whole."""
     if count := min(-(-targets.rows.numel() * vocabulary // CHUNK_LOGITS), len(targets.rows)):
         yield from map(Targets._make, zip(*(field.tensor_split(count) for field in targets), strict=True))
+
+
+def loss_metrics(statistics: Tensor) -> dict[str, float]:
+    """The means of summed loss statistics."""
+    targets, losses, hits = statistics.cpu()
+    metrics = {
+        "loss": losses.sum() / targets.sum(),
+        "next_token_loss": losses[0] / targets[0],
+        "next_token_accuracy": hits[0] / targets[0],
+    }
+    if targets[1:].any():
+        metrics["draft_loss"] = losses[1:].sum() / targets[1:].sum()
+        metrics |= {f"draft_accuracy_{d}": hits[d] / targets[d] for d in range(1, len(targets)) if targets[d]}
+    return {name: float(value) for name, value in metrics.items()}

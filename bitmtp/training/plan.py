@@ -1,36 +1,42 @@
-"""How a step is carried out on this hardware. None of it changes the gradients."""
+"""How a step is carried out on this hardware, and whether it fits at all. None of it changes the gradients."""
 
+import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar, cast
 
+import psutil
 import torch
 from torch import Tensor
 
+from bitmtp.errors import BitMTPError
 from bitmtp.models.architecture import Architecture
+from bitmtp.training.runs import RESUME
 from bitmtp.training.settings import TrainSettings
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 WORTH_COMPILING = 10e6  # parameters; a smaller model's run is over sooner
 LARGE_MODEL = 500e6  # parameters
-STATE_BYTES = 18  # a parameter: fp32 latent, gradient and two moments, and its rounded bfloat16 copy
+OPTIMISER_BYTES = 16  # a parameter: its latent, its gradient and two moments, in fp32
+RESUME_BYTES, MODEL_BYTES = 12, 2  # a parameter, on disk
 CHUNK_LOGITS = 1 << 29  # held at a time
 USABLE_MEMORY = 0.88
-FEWEST_ROWS = 4096
-MOST_ROWS, MOST_ROWS_IF_LARGE = 65536, 16384  # more would gain nothing
+MIN_MICRO_BATCH = 4096  # rows
+MAX_MICRO_BATCH, MAX_MICRO_BATCH_IF_LARGE = 65536, 16384  # more would gain nothing
 
 
 @dataclass(frozen=True)
-class Plan:
+class ExecutionPlan:
     device: torch.device
     compile: bool
-    rows: int  # in a micro-batch
-    recompute: bool  # a layer's activations, in the backward pass
+    micro_batch_rows: int
+    gradient_checkpointing: bool
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.device.type == "cuda" else torch.float32
+        return _dtype(self.device)
 
     @property
     def sparse(self) -> bool:
@@ -41,46 +47,106 @@ class Plan:
         return cast(Function, _compiled(function)) if self.compile else function
 
 
-def make_plan(settings: TrainSettings, architecture: Architecture, device: torch.device, ranks: int) -> Plan:
+def make_plan(settings: TrainSettings, architecture: Architecture, device: torch.device, ranks: int) -> ExecutionPlan:
     """What the settings leave open is chosen to fit the card."""
     options, large = settings.trainer, architecture.parameters > LARGE_MODEL
     on_gpu, recompute = device.type == "cuda", options.gradient_checkpointing
     compiles = (on_gpu and architecture.parameters > WORTH_COMPILING) if options.compile is None else options.compile
     if not (on_gpu and compiles):
-        rows = options.micro_batch_rows or FEWEST_ROWS
-        return Plan(device, compiles, rows, large if recompute is None else recompute)
+        rows = options.micro_batch_rows or MIN_MICRO_BATCH
+        return ExecutionPlan(device, compiles, rows, large if recompute is None else recompute)
 
-    spare, (kept, recomputed) = _spare_bytes(settings, architecture, device, ranks), _bytes_a_row(architecture)
+    card, shards = torch.cuda.get_device_properties(device).total_memory, ranks if options.strategy == "fsdp" else 1
+    states = _state_bytes(architecture, device, frozen_copy=bool(settings.objective.hold))
+    spare = USABLE_MEMORY * card - states / shards - _head_bytes(architecture, CHUNK_LOGITS)
+    kept, recomputed = _activation_bytes(architecture)
     if recompute is None:
         blocks = settings.objective.coverage if settings.objective.drafts else 0
         longest = min(settings.data.max_length, architecture.context) * (1 + blocks)
         recompute = spare < kept * max(longest, options.micro_batch_rows or 0)
     fitting = int(spare / (recomputed if recompute else kept)) // 1024 * 1024
-    rows = min(max(fitting, FEWEST_ROWS), MOST_ROWS_IF_LARGE if large else MOST_ROWS)
-    return Plan(device, True, options.micro_batch_rows or rows, recompute)
+    rows = min(max(fitting, MIN_MICRO_BATCH), MAX_MICRO_BATCH_IF_LARGE if large else MAX_MICRO_BATCH)
+    return ExecutionPlan(device, True, options.micro_batch_rows or rows, recompute)
 
 
-def _spare_bytes(settings: TrainSettings, architecture: Architecture, device: torch.device, ranks: int) -> float:
-    """What the card has left for activations."""
-    config, frozen_copy = architecture.config, 2 if settings.objective.hold else 0
-    states = (STATE_BYTES + frozen_copy) * architecture.parameters
-    head = 8 * config.vocab_size * config.hidden_size  # its padded copy and its gradients
-    logits = 6 * CHUNK_LOGITS  # a few bfloat16 copies of a chunk
-    card = torch.cuda.get_device_properties(device).total_memory
-    return USABLE_MEMORY * card - states / (ranks if settings.trainer.strategy == "fsdp" else 1) - head - logits
+def require_memory(settings: TrainSettings, architecture: Architecture, device: torch.device, ranks: int) -> None:
+    """Refuses a run that no micro-batch could make fit, and says what would."""
+    memory, on_gpu = free_memory(device), device.type == "cuda"
+    rows = min(settings.trainer.micro_batch_rows or MIN_MICRO_BATCH, MIN_MICRO_BATCH)
+    logits = min(rows * architecture.config.vocab_size, CHUNK_LOGITS)
+    working = _head_bytes(architecture, logits) + rows * _activation_bytes(architecture)[1]
+    states = _state_bytes(architecture, device, frozen_copy=bool(settings.objective.hold))
+    shards = ranks if settings.trainer.strategy == "fsdp" else 1
+    if (needed := states / shards + working) <= memory:
+        return
+    ways = []
+    if _state_bytes(architecture, device, frozen_copy=False) / shards + working <= memory:
+        ways.append("objective.hold=0")
+    if on_gpu and working < USABLE_MEMORY * memory:
+        ways.append(f"trainer=fsdp on {int(states / (USABLE_MEMORY * memory - working)) + 1} such GPUs")
+    ways.append(f"a GPU of {needed / USABLE_MEMORY / 1e9:,.0f} GB")
+    ways.append(f"a model of about {architecture.parameters * USABLE_MEMORY * memory / needed / 1e6:,.0f}M parameters")
+    raise BitMTPError(
+        f"training {architecture.parameters / 1e6:,.0f}M parameters needs at least {needed / 1e9:,.1f} GB, and this "
+        f"{'GPU has' if on_gpu else 'machine has'} {memory / 1e9:,.1f} GB. What would fit: {', or '.join(ways)}"
+    )
 
 
-def _bytes_a_row(architecture: Architecture) -> tuple[int, int]:
-    """Held for the backward pass: by every layer, or with recomputing, only their inputs and the layers at work."""
-    config = architecture.config
-    layer = 16 * config.hidden_size + 8 * config.intermediate_size
-    return config.num_hidden_layers * layer, config.num_hidden_layers * 2 * config.hidden_size + 3 * layer
+def require_disk(settings: TrainSettings, architecture: Architecture, checkpoints: int = 1) -> None:
+    """Each checkpoint is written beside the last before it replaces it."""
+    folder = next(path for path in (settings.out, *settings.out.resolve().parents) if path.exists())
+    if not os.access(folder, os.W_OK):
+        raise BitMTPError(f"cannot write to {folder}; choose another out=")
+    largest = RESUME_BYTES if settings.trainer.keep_latents else MODEL_BYTES
+    first = 0 if (settings.out / RESUME).exists() else MODEL_BYTES + RESUME_BYTES * settings.trainer.keep_latents
+    needed = architecture.parameters * (first + largest if first and checkpoints > 1 else first or largest)
+    if needed > (free := shutil.disk_usage(folder).free):
+        smaller = f", or pass trainer.keep_latents=false to save {architecture.parameters * MODEL_BYTES / 1e9:,.1f} GB"
+        raise BitMTPError(
+            f"checkpoints need {needed / 1e9:,.1f} GB, and {folder} has {free / 1e9:,.1f} GB free: choose another out="
+            + (f"{smaller} of weights alone" if settings.trainer.keep_latents else "")
+        )
+
+
+def out_of_memory(plan: ExecutionPlan) -> BitMTPError:
+    """Names only the remedies that are left."""
+    ways = [] if plan.gradient_checkpointing else ["trainer.gradient_checkpointing=true"]
+    ways += [f"trainer.micro_batch_rows below {plan.micro_batch_rows}", "a lower data.max_length (a new run)"]
+    return BitMTPError(f"the GPU ran out of memory: try {', '.join(ways)}, or trainer=fsdp on more GPUs")
+
+
+def free_memory(device: torch.device) -> int:
+    """What this process could have: on a GPU, that leaves out what others hold."""
+    if device.type == "cpu":
+        return psutil.virtual_memory().total
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
 
 
 def any_rows(tensor: Tensor) -> Tensor:
     """Has a compiled function take any number of rows here, and just this width."""
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
     return tensor
+
+
+def _dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def _state_bytes(architecture: Architecture, device: torch.device, frozen_copy: bool) -> int:
+    """The optimiser's, and the networks' weights: all that FSDP shards."""
+    return (OPTIMISER_BYTES + (1 + frozen_copy) * _dtype(device).itemsize) * architecture.parameters
+
+
+def _head_bytes(architecture: Architecture, logits: int) -> int:
+    """The head's padded copy and its gradients, and a few bfloat16 copies of a chunk of logits."""
+    return 8 * architecture.config.vocab_size * architecture.config.hidden_size + 6 * logits
+
+
+def _activation_bytes(architecture: Architecture) -> tuple[int, int]:
+    """For a row: held by every layer, or with gradient checkpointing, only their inputs and the layers at work."""
+    config = architecture.config
+    layer = 16 * config.hidden_size + 8 * config.intermediate_size
+    return config.num_hidden_layers * layer, config.num_hidden_layers * 2 * config.hidden_size + 3 * layer
 
 
 @cache

@@ -1,57 +1,187 @@
-"""All of a run that can be settled before weights are read or its folder is touched."""
+"""All of a run that can be settled before its folder is touched. Quick refusals come before long work."""
 
 import logging
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import product
+from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
+import torch
 
 from bitmtp.data.cache import Examples, cache_key
 from bitmtp.data.examples import texts, tokenize
+from bitmtp.data.held_out import held_out_count, split
 from bitmtp.data.preview import CLOSE, OPEN, marked
-from bitmtp.data.records import open_records
-from bitmtp.data.settings import Corpus
+from bitmtp.data.records import Records, cached_commits, open_records
+from bitmtp.data.settings import Corpus, DataSettings
+from bitmtp.errors import BitMTPError
+from bitmtp.files import read_json
+from bitmtp.models.architecture import STATED, Architecture
 from bitmtp.models.checkpoint import Checkpoint
-from bitmtp.models.source import Source
+from bitmtp.models.source import MODEL_FOLDER, locate
+from bitmtp.training.checkpoints import read_progress
 from bitmtp.training.objective import objective_class
-from bitmtp.training.schedule import Schedule, make_schedule
-from bitmtp.training.settings import TrainSettings
-from bitmtp.training.start import Start, from_checkpoint, from_scratch
+from bitmtp.training.plan import require_disk, require_memory
+from bitmtp.training.runs import RECORD, Inputs, UnfinishedRun
+from bitmtp.training.settings import Schedule, TrainSettings
+from bitmtp.training.start import Start, from_checkpoint, from_scratch, random_architecture
 
 log = logging.getLogger(__name__)
 TOKENIZER_RECORDS = 100_000
 
 
+class InputsChanged(BitMTPError):
+    """An unfinished run cannot go on, because what it read is no longer the same."""
+
+
 class Prepared(NamedTuple):
+    out: Path
+    steps_done: int
+    inputs: Inputs
     start: Start
     parts: list[tuple[Corpus, Examples]]
-    examples: Examples  # all the parts
-    data_version: str
+    examples: Examples  # all the parts, less what is held out
+    held_out: Examples | None
     schedule: Schedule
 
     def summary(self) -> str:
         start, schedule = self.start, self.schedule
         data = f"{len(self.parts)} corpora" if len(self.parts) > 1 else self.parts[0][0]
+        held_out = f", with {len(self.held_out):,} others held out" if self.held_out else ""
         return (
             f"{start.architecture.parameters / 1e6:,.1f}M parameters from {start.kind} weights: {schedule.steps:,} "
-            f"steps of {schedule.batch_size} examples out of {len(self.examples.table):,} from {data}, "
-            f"at a learning rate of {schedule.peak:.2g}"
+            f"steps of {schedule.batch_size} examples out of {len(self.examples):,} from {data}{held_out}, "
+            f"at a learning rate of {schedule.peak_learning_rate:.2g}"
         )
 
     def show(self) -> None:
         log.info(f"A dry run. It would train {self.summary()}. Supervised tokens are in {OPEN} {CLOSE}.")
         for corpus, part in self.parts:
-            log.info(f"\nThe first of {len(part.table):,} examples from {corpus}:\n{marked(part, 0, self.start.chat)}")
+            log.info(f"\nThe first of {len(part):,} examples from {corpus}:\n{marked(part, 0, self.start.chat)}")
 
 
-def prepare(settings: TrainSettings, source: Source | None) -> Prepared:
+def prepare(settings: TrainSettings, unfinished: list[UnfinishedRun], device: torch.device, ranks: int) -> Prepared:
+    """The first of these runs whose data and starting model are still the same, or else a new one."""
     objective_class(settings.objective)  # a wrong name should fail now
-    checkpoint = Checkpoint(source, settings.model.weights, settings.model.int8_activations) if source else None
-    corpora = [open_records(corpus) for corpus in settings.data.corpora()]
+    for run in unfinished:
+        try:
+            return _prepare(settings.model_copy(update={"out": run.folder}), run.inputs, device, ranks)
+        except InputsChanged as change:
+            if run.folder == settings.out:
+                raise BitMTPError(f"cannot resume {run.folder}: {change}. Restore it, or choose another out=") from None
+            log.warning(f"Not resuming {run.folder}, which has these settings: {change}")
+    return _prepare(settings, None, device, ranks)
+
+
+def _prepare(settings: TrainSettings, earlier: Inputs | None, device: torch.device, ranks: int) -> Prepared:
+    steps_done = progress.step if earlier and (progress := read_progress(settings.out)) else 0
+    pinned = _completed(earlier, settings) if earlier else Inputs(sample_seed=settings.seed)
+    checkpoint = _open_model(settings, pinned, device, ranks)
+    model_hash = checkpoint.source.content_hash() if checkpoint else None
+    if pinned.model_hash not in (None, model_hash):
+        raise InputsChanged(f"its starting model, {settings.model.path}, has changed since it began")
+
+    corpora = _open_data(settings.data, pinned)
+    training = corpora[: len(settings.data.corpora())]
     if checkpoint:
-        start = from_checkpoint(checkpoint, settings.model, settings.objective)
+        start = from_checkpoint(
+            checkpoint, settings.model, settings.objective, pinned.quantization if steps_done else None
+        )
     else:
-        sample = (text for records in corpora for text in texts(records, TOKENIZER_RECORDS // len(corpora)))
-        start = from_scratch(settings.model, settings.objective, sample)
+        samples = (records.at_most(TOKENIZER_RECORDS // len(training), pinned.sample_seed) for records in training)
+        start = from_scratch(settings.model, settings.objective, (text for part in samples for text in texts(part)))
+    if steps_done and not pinned.model_hash:
+        _require_same_start(start, checkpoint, settings)
+
     max_length = min(settings.data.max_length, start.architecture.context)
-    parts = [(records.corpus, tokenize(records, start.chat, max_length)) for records in corpora]
+    tokenised = [(records.corpus, tokenize(records, start.chat, max_length)) for records in corpora]
+    parts, given = tokenised[: len(training)], tokenised[len(training) :]
     examples = Examples.join([part for _, part in parts])
-    schedule = make_schedule(settings.trainer, start, len(examples.table))
-    return Prepared(start, parts, examples, cache_key(*(records.version for records in corpora)), schedule)
+    count = earlier.held_out if earlier else held_out_count(settings.data, examples)
+    examples, held_out = split(examples, count)
+    for corpus, held_out in given:
+        if seen := np.isin(held_out.hashes(), examples.hashes()).sum():
+            log.warning(f"{seen:,} of the {len(held_out):,} examples in {corpus} are in the training data too")
+
+    schedule = settings.schedule(start.kind, start.architecture.config.hidden_size, len(examples), len(held_out or ()))
+    if not settings.dry_run:
+        require_disk(settings, start.architecture, -(-schedule.steps // settings.trainer.checkpoint_every))
+    inputs = Inputs(
+        data_version=_version(corpora),
+        data_commits=[records.commit for records in corpora],
+        sample_seed=pinned.sample_seed,
+        held_out=count,
+        model_commit=checkpoint.source.revision if checkpoint else None,
+        model_hash=model_hash,
+        quantization=start.scheme,
+    )
+    return Prepared(settings.out, steps_done, inputs, start, parts, examples, held_out, schedule)
+
+
+def _open_model(settings: TrainSettings, pinned: Inputs, device: torch.device, ranks: int) -> Checkpoint | None:
+    """Whether it fits follows from its config, so that is fetched before its weights."""
+    model = settings.model
+    source = locate(model.path, pinned.model_commit or model.revision, ["config.json"]) if model.path else None
+    if source:
+        architecture = Architecture.from_dict(read_json(source.folder / "config.json"))
+    else:
+        architecture = random_architecture(model, settings.objective)
+    if not settings.dry_run:
+        require_memory(settings, architecture, device, ranks)
+        require_disk(settings, architecture)
+    if not source:
+        return None
+    checkpoint = Checkpoint(locate(source.name, source.revision), model.weights, model.int8_activations)
+    if not settings.dry_run:
+        for _ in checkpoint.model.weights(device):  # a damaged tensor should not wait for the tokenising
+            pass
+    return checkpoint
+
+
+def _open_data(data: DataSettings, pinned: Inputs) -> list[Records]:
+    """The training corpora, then that of `data.validation`, as they were when the run began."""
+    corpora = [*data.corpora(), *filter(None, [data.validation_corpus()])]
+    open_at = cache(lambda corpus, commit: open_records(corpus, pinned.sample_seed, commit))
+
+    def candidates() -> Iterator[Sequence[str | None]]:
+        if pinned.data_version and not pinned.data_commits:  # formats 1 and 2 recorded none, but this machine has them
+            yield from product(*(cached_commits(corpus) or (None,) for corpus in corpora))
+        yield pinned.data_commits or [None] * len(corpora)
+
+    for commits in candidates():
+        opened = list(map(open_at, corpora, commits))
+        if pinned.data_version in (None, _version(opened)):
+            return opened
+    raise InputsChanged("the data has changed since it began")
+
+
+def _version(corpora: list[Records]) -> str:
+    return cache_key(*(records.version for records in corpora))
+
+
+def _saved_model(run: Path) -> Checkpoint | None:
+    return Checkpoint(locate(run / MODEL_FOLDER)) if (run / MODEL_FOLDER).is_dir() else None
+
+
+def _completed(inputs: Inputs, settings: TrainSettings) -> Inputs:
+    """A run of format 1 or 2 recorded its quantiser and its model's commit only in its model folder."""
+    if inputs.quantization or not (saved := _saved_model(settings.out)):
+        return inputs
+    origin = saved.model.origin
+    commit = origin.revision if origin and origin.name == settings.model.path else None
+    return inputs.model_copy(update={"quantization": saved.model.quantization, "model_commit": commit})
+
+
+def _require_same_start(start: Start, checkpoint: Checkpoint | None, settings: TrainSettings) -> None:
+    """For a start that has no hash: a learned tokenizer, or the model of a run in format 1 or 2."""
+    if saved := _saved_model(settings.out):
+        configs = start.architecture.config, saved.model.architecture.config
+        same_config = all(getattr(configs[0], key) == getattr(configs[1], key) for key in STATED)
+        if not same_config or start.chat.backend.get_vocab() != saved.chat().backend.get_vocab():
+            raise InputsChanged("its starting model has another config or tokenizer than when it began")
+    if checkpoint and settings.objective.learns_from_start and not checkpoint.source.revision:
+        written = max(entry.file.stat().st_mtime for entry in checkpoint.shards.entries.values())
+        if written > (record := settings.out / RECORD).stat().st_mtime:
+            raise InputsChanged(f"its starting model is newer than {record} (if it is only a copy, touch that file)")

@@ -1,74 +1,99 @@
-"""A training run's folder: run.json, the model, and the resume checkpoint with latents and optimiser state."""
+"""A training run's folder, and its record in run.json. Light to import, since other commands look runs up."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from bitmtp.data.settings import AUTO
 from bitmtp.errors import AlreadyDone, BitMTPError, one_line
 from bitmtp.files import check_version, locked, read_json, remove_drafts, require_unused, write_json
 from bitmtp.models.source import MODEL_FOLDER
+from bitmtp.quant.scheme import Quantization
+from bitmtp.schema import Schema
 from bitmtp.training.settings import TrainSettings
 
-FORMAT_VERSION = 2
-RECORD, RESUME = "run.json", "resume.ckpt"
+FORMAT_VERSION = 3
+RECORD, RESUME, BEST_FOLDER = "run.json", "resume.ckpt", "best"
 FINISHED_RUNS = Path("runs/finished.txt")  # under the working directory, wherever the runs themselves are
 NOT_STORED = {"out", "new_out", "dry_run"}
-VERSION_1_LACKS: dict[str, dict[str, Any]] = {
-    "model": {"default_trainer": None},
-    "data": {"columns": {}, "limit": None},
-    "trainer": {"strategy": "single", "devices": None, "compile": None},
-}
-# These change how a run is carried out, and not what it computes, so it may resume with others.
+# A run resumes only with the same settings in these groups, and the same seed...
+DECIDING = ("model", "data", "objective", "trainer")
+# ...except for these, which change how it is carried out, and not what it computes.
 MAY_CHANGE = {
     "model": {"default_data", "default_trainer"},
     "trainer": {
-        "strategy", "devices", "micro_batch_rows", "gradient_checkpointing", "compile", "log_every", "checkpoint_every",
+        "strategy", "devices", "micro_batch_rows", "gradient_checkpointing", "compile", "log_every", "validate_every",
+        "checkpoint_every", "checkpoint_minutes",
     },
 }  # fmt: skip
+# What a command that was written for formats 1 and 2 now means by the settings that it cannot name.
+DATA_SETTINGS_ADDED: dict[str, Any] = {"columns": {}, "limit": None, "revision": None, "validation": AUTO}
 
 
-def check_out(settings: TrainSettings, data_version: str | None = None) -> None:
-    """The folder must be unused, or hold this very run, unfinished."""
-    path = settings.out / RECORD
+class Inputs(Schema):
+    """What a run read, so that it resumes on the same. The defaults describe a run of format 1 or 2."""
+
+    data_version: str | None = None
+    data_commits: list[str | None] | None = None  # for each corpus, then for `data.validation`'s
+    sample_seed: int | None = None  # for `data.limit`; None takes the first records
+    held_out: int = 0  # examples taken from the training data
+    model_commit: str | None = None
+    model_hash: str | None = None
+    quantization: Quantization | None = None
+
+
+class UnfinishedRun(NamedTuple):
+    folder: Path
+    inputs: Inputs
+
+
+def unfinished_runs(settings: TrainSettings) -> list[UnfinishedRun]:
+    """Those that these settings could resume: the one in `out` or, where the user named none, any beside it."""
+    if settings.out != settings.new_out:
+        return [run] if (run := check_out(settings.out, settings)) else []
+    runs = []
+    for checkpoint in sorted(settings.out.parent.glob(f"*/{RESUME}"), reverse=True):
+        with suppress(BitMTPError):  # it has other settings, has finished, or is under way
+            if run := check_out(checkpoint.parent, settings):
+                runs.append(run)
+    return runs
+
+
+def check_out(folder: Path, settings: TrainSettings) -> UnfinishedRun | None:
+    """The folder must be unused, or hold a run with these settings that is unfinished and not under way."""
+    path = folder / RECORD
     if not path.is_file():
-        return require_unused(settings.out)
+        require_unused(folder, RECORD)
+        return None
     record = read_json(path)
-    held, wanted = _deciding(_stored_settings(record, path)), _deciding(settings)
+    if record.get("format_version") not in (1, 2):
+        check_version(record, FORMAT_VERSION, path)
+    try:
+        held, wanted = _deciding(_stored_settings(record, settings)), _deciding(settings)
+        inputs = Inputs(**{key: record[key] for key in Inputs.model_fields if key in record})
+    except ValidationError as error:
+        raise BitMTPError(f"cannot read the settings in {path}: {one_line(error)}") from error
     differing = ", ".join(key for key in wanted if held[key] != wanted[key])
     if record["finished"]:
-        error = BitMTPError if differing else AlreadyDone
-        raise error(f"{settings.out} already holds a finished run; choose another out=")
+        raise (BitMTPError if differing else AlreadyDone)(f"{folder} already holds a finished run; choose another out=")
     if differing:
-        raise BitMTPError(f"{settings.out} already holds a run with other settings ({differing}); choose another out=")
-    if data_version and record.get("data_version", data_version) != data_version:
-        raise BitMTPError(f"the data has changed since the run in {settings.out} began; choose another out=")
+        raise BitMTPError(f"{folder} already holds a run with other settings ({differing}); choose another out=")
+    with locked(folder):
+        return UnfinishedRun(folder, inputs)
 
 
 @contextmanager
-def claimed(settings: TrainSettings, data_version: str) -> Iterator[Path]:
-    """The run's folder, for this process alone. Where the user named none, an unfinished twin comes first."""
-    with ExitStack() as stack:
-
-        def claim(out: Path) -> Path:
-            check_out(settings.model_copy(update={"out": out}), data_version)
-            out.mkdir(parents=True, exist_ok=True)
-            if not (out / RECORD).is_file():  # before the lock, so that the folder is never just someone's files
-                record_run(settings.model_copy(update={"out": out}), finished=False)
-            stack.enter_context(locked(out))
-            for name in (RECORD, RESUME, MODEL_FOLDER):
-                remove_drafts(out / name)
-            return out
-
-        def twin() -> Path | None:
-            for checkpoint in sorted(settings.out.parent.glob(f"*/{RESUME}"), reverse=True):
-                with suppress(BitMTPError):
-                    return claim(checkpoint.parent)
-            return None
-
-        yield (settings.out == settings.new_out and twin()) or claim(settings.out)
+def claimed(settings: TrainSettings) -> Iterator[None]:
+    """The run's folder, for this process alone."""
+    check_out(settings.out, settings)  # tokenising may have taken hours
+    settings.out.mkdir(parents=True, exist_ok=True)
+    with locked(settings.out):
+        for name in (RECORD, RESUME, MODEL_FOLDER, BEST_FOLDER):
+            remove_drafts(settings.out / name)
+        yield
 
 
 def record_run(settings: TrainSettings, finished: bool, **facts: Any) -> None:
@@ -90,20 +115,16 @@ def newest_finished_model() -> Path | None:
     return None
 
 
-def _stored_settings(record: dict[str, Any], path: Path) -> TrainSettings:
-    stored = record.get("settings", {})
-    if record.get("format_version") == 1:
-        stored = stored | {group: lacking | stored[group] for group, lacking in VERSION_1_LACKS.items()}
-    else:
-        check_version(record, FORMAT_VERSION, path)
-    try:
-        return TrainSettings(**stored, out=path.parent, new_out=path.parent, dry_run=False)
-    except ValidationError as error:
-        raise BitMTPError(f"cannot read the settings in {path}: {one_line(error)}") from error
+def _stored_settings(record: dict[str, Any], command: TrainSettings) -> TrainSettings:
+    """What may change comes from the command, so an older record need not have it."""
+    stored, given = record.get("settings", {}), command.model_dump()
+    groups = {name: {key: given[name][key] for key in keys} for name, keys in MAY_CHANGE.items()}
+    groups["data"] = DATA_SETTINGS_ADDED
+    return TrainSettings(**given | stored | {name: added | stored.get(name, {}) for name, added in groups.items()})
 
 
 def _deciding(settings: TrainSettings) -> dict[str, Any]:
-    groups = settings.with_recipe().model_dump(mode="json", include={"model", "data", "objective", "trainer"})
+    groups = settings.with_recipe().model_dump(mode="json", include=set(DECIDING))
     return {"seed": settings.seed} | {
         f"{name}.{key}": value
         for name, group in groups.items()

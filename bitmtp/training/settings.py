@@ -1,5 +1,7 @@
-"""The training config, checked. The defaults and their meaning are in configs/."""
+"""The training config, checked. Defaults are in configs/; what a null there stands for is decided here alone."""
 
+import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -10,12 +12,20 @@ from bitmtp.models.settings import ModelSettings
 from bitmtp.schema import BlockSize, Schema
 from bitmtp.tracking import LoggerSettings
 
-USUAL_RECIPE = {"batch_size": 32, "clip": 1.0}
+StartKind = Literal["random", "float", "ternary"]
+
+USUAL_RECIPE = {"batch_size": 32, "clip": 1.0, "epochs": 1.0}
 EMBEDDED_EPOCHS = 3.0
+PAPER_BLOCK_SIZE = 8
+# A ternary model is fine-tuned as in the paper. Other starts have all their codes yet to learn.
+LEARNING_RATES = {"ternary": 2e-5, "float": 5e-4}
+RANDOM_RATE_TIMES_WIDTH = 0.3
+# Validating an example costs about a third of training on it, so validation takes 1.3% of a long run.
+TRAINED_PER_VALIDATED, FEWEST_STEPS_BETWEEN = 25, 100
 
 
 class ObjectiveSettings(Schema):
-    """The defaults here are what `sft` and `mtp` leave out."""
+    """The defaults here turn off what `sft` and `mtp` leave out."""
 
     name: str
     kind: str | None = None  # a subclass of `Objective`
@@ -32,6 +42,10 @@ class ObjectiveSettings(Schema):
     def drafts(self) -> bool:
         return self.name != "sft"
 
+    @property
+    def learns_from_start(self) -> bool:
+        return bool(self.regenerate or self.hold)
+
 
 class TrainerSettings(Schema):
     max_steps: NonNegativeInt | None
@@ -43,14 +57,35 @@ class TrainerSettings(Schema):
     weight_decay: NonNegativeFloat
     clip: PositiveFloat | None
     latent_spread: NonNegativeFloat
+    keep_latents: bool
     strategy: Literal["single", "ddp", "fsdp"]
     devices: PositiveInt | None
     micro_batch_rows: PositiveInt | None
     gradient_checkpointing: bool | None
     compile: bool | None
     log_every: PositiveInt
+    validate_every: PositiveInt | None
     checkpoint_every: PositiveInt
-    keep_latents: bool
+    checkpoint_minutes: PositiveFloat | None
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The trainer's settings, with nothing left open."""
+
+    steps: int
+    batch_size: int
+    peak_learning_rate: float
+    warmup_steps: int
+    decays: bool
+    clip: float
+    validate_every: int
+
+    def learning_rate(self, step: int) -> float:
+        if step < self.warmup_steps:
+            return self.peak_learning_rate * (step + 1) / self.warmup_steps
+        left = (self.steps - step) / max(self.steps - self.warmup_steps, 1)
+        return self.peak_learning_rate * (left if self.decays else 1)
 
 
 class TrainSettings(Schema):
@@ -58,6 +93,8 @@ class TrainSettings(Schema):
     data: DataSettings
     objective: ObjectiveSettings
     trainer: TrainerSettings
+    callbacks: dict[str, dict[str, Any] | None]
+    task: dict[str, Any] | None = None  # what `callbacks=task` scores
     logger: LoggerSettings
     device: str | None
     seed: int = Field(ge=0, lt=2**32)
@@ -67,7 +104,7 @@ class TrainSettings(Schema):
 
     def with_recipe(self) -> Self:
         """The data, batch size, clipping and epochs that were left open, filled in."""
-        data, recipe = self.data.model_dump(), USUAL_RECIPE | {"epochs": 1.0}
+        data, recipe = self.data.model_dump(), dict(USUAL_RECIPE)
         if not data["path"] and self.model.path and self.model.default_data:
             data |= self.model.default_data | {key: data[key] for key in ("name", "limit") if data[key]}
             recipe |= self.model.default_trainer or {}
@@ -76,3 +113,19 @@ class TrainSettings(Schema):
         given = self.trainer.model_dump()
         trainer: dict[str, Any] = given | {key: value for key, value in recipe.items() if given.get(key) is None}
         return self.model_copy(update={"data": DataSettings(**data), "trainer": TrainerSettings(**trainer)})
+
+    def schedule(self, start: StartKind, hidden_size: int, examples: int, held_out: int) -> Schedule:
+        """The rest, which depends on the starting model and on the data's size."""
+        given = self.with_recipe().trainer
+        assert given.epochs and given.batch_size and given.clip
+        steps = math.ceil(given.epochs * examples / given.batch_size) if given.max_steps is None else given.max_steps
+        cheap_interval = math.ceil(TRAINED_PER_VALIDATED * held_out / given.batch_size)
+        return Schedule(
+            steps=steps,
+            batch_size=given.batch_size,
+            peak_learning_rate=given.learning_rate or LEARNING_RATES.get(start, RANDOM_RATE_TIMES_WIDTH / hidden_size),
+            warmup_steps=round(given.warmup * steps),
+            decays=given.schedule == "linear" if given.schedule else start != "ternary",
+            clip=given.clip,
+            validate_every=given.validate_every or max(cheap_interval, FEWEST_STEPS_BETWEEN),
+        )

@@ -1,9 +1,9 @@
 """What training starts from: random weights, a float model or a ternary one."""
 
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from bitmtp.errors import BitMTPError
 from bitmtp.models.architecture import Architecture
 from bitmtp.models.chat import Chat
-from bitmtp.models.checkpoint import Checkpoint, save_model
+from bitmtp.models.checkpoint import Checkpoint
 from bitmtp.models.forms import Latent
 from bitmtp.models.model import Drafting, Model, Weights, block_size_of, new_quantization, pack_matrix
 from bitmtp.models.settings import ModelSettings
@@ -19,10 +19,14 @@ from bitmtp.models.source import MODEL_FOLDER
 from bitmtp.quant.latents import invent_latents
 from bitmtp.quant.packing import PackedMatrix, separable_rows
 from bitmtp.quant.scheme import Quantization
-from bitmtp.training.resume import Progress, read_progress
-from bitmtp.training.settings import ObjectiveSettings
+from bitmtp.quant.ternary import RELEASE_NOISE, read_grid, ternarize
+from bitmtp.training.checkpoints import read_progress
+from bitmtp.training.runs import RESUME
+from bitmtp.training.settings import PAPER_BLOCK_SIZE, ObjectiveSettings, StartKind
 
-PAPER_BLOCK_SIZE = 8
+log = logging.getLogger(__name__)
+COMPARED_ROWS = 64  # of each matrix
+SAME_SHARE = 0.99  # of their weights: another device may round a few scales the other way
 
 
 @dataclass(frozen=True)
@@ -33,14 +37,15 @@ class Start:
     scheme: Quantization
     chat: Chat
     drafting: Drafting | None
-    checkpoint: Checkpoint | None = None
-    earlier_run: Progress | None = None
+    original: Model | None = None  # before any rounding
+    licences: Path | None = None
+    stored_latent: Callable[[str], Tensor | None] = lambda name: None  # behind a matrix of a ternary original
 
     @property
-    def kind(self) -> Literal["random", "float", "ternary"]:
-        if self.checkpoint is None:
+    def kind(self) -> StartKind:
+        if self.original is None:
             return "random"
-        return "ternary" if self.checkpoint.model.quantization else "float"
+        return "ternary" if self.original.quantization else "float"
 
     @property
     def block_size(self) -> int:
@@ -48,57 +53,89 @@ class Start:
 
     def latents(self, spread: float, device: torch.device) -> Iterator[tuple[str, Tensor]]:
         """Float weights, a ternary model's own latents, or invented ones. A random start keeps the network's."""
-        if self.checkpoint is None:
-            return
-        for name, weight in self.checkpoint.model.weights(device):
+        for name, weight in self.original.weights(device) if self.original else ():
             if not isinstance(weight, PackedMatrix):
                 yield name, weight
-            elif self.earlier_run:
-                yield name, self.earlier_run.latents[name]
-            elif isinstance(self.checkpoint.form, Latent):
-                yield name, self.checkpoint.shards.read(name)
+            elif (latent := self.stored_latent(name)) is not None:
+                yield name, latent
             else:
                 slabs = (weight[rows].unpack() for rows in separable_rows(weight.shape, self.scheme))
                 yield name, torch.cat([invent_latents(slab, self.scheme, spread) for slab in slabs])
 
-    def save(self, latents: dict[str, Tensor], folder: Path, device: torch.device) -> None:
-        """The model with these latents, on the ternary grid."""
+    def with_latents(self, latents: dict[str, Tensor]) -> Model:
+        """The model that these latents round to."""
 
         def weights(device: torch.device) -> Weights:
             for name, latent in latents.items():
                 yield name, pack_matrix(latent, self.scheme, device) if self.scheme.covers(name) else latent.to(device)
 
-        origin, licences = (
-            (self.checkpoint.model.origin, self.checkpoint.source.folder) if self.checkpoint else (None, None)
-        )
-        model = Model(self.architecture, self.scheme, self.drafting, self.chat.eos_ids, origin, weights)
-        save_model(model, self.chat, folder, "grid", licences, device)
+        origin = self.original.origin if self.original else None
+        return Model(self.architecture, self.scheme, self.drafting, self.chat.eos_ids, origin, weights)
 
 
 def from_scratch(settings: ModelSettings, objective: ObjectiveSettings, texts: Iterable[str]) -> Start:
     """Random weights at the configured shape, with a tokenizer learned from the training text."""
-    if settings.shape is None:
-        raise BitMTPError("model.path is null, and this model config has no shape for random weights")
-    if objective.regenerate or objective.hold:
-        raise BitMTPError("objective=distill learns from a starting model: name one, or train it with objective=sft")
-    # Its first token ends a turn: see `Chat.learn`.
-    architecture = Architecture.from_dict(settings.shape | {"bos_token_id": None, "eos_token_id": 0})
+    architecture = random_architecture(settings, objective)
     chat = Chat.learn(texts, architecture.config.vocab_size)
     return Start(architecture, new_quantization(architecture, settings), chat, _drafting(objective, chat, None))
 
 
-def from_checkpoint(checkpoint: Checkpoint, settings: ModelSettings, objective: ObjectiveSettings) -> Start:
+def random_architecture(settings: ModelSettings, objective: ObjectiveSettings) -> Architecture:
+    if settings.shape is None:
+        raise BitMTPError("model.path is null, and this model config has no shape for random weights")
+    if objective.learns_from_start:
+        raise BitMTPError("objective=distill learns from a starting model: name one, or train it with objective=sft")
+    # Its first token ends a turn: see `Chat.learn`.
+    return Architecture.from_dict(settings.shape | {"bos_token_id": None, "eos_token_id": 0})
+
+
+def from_checkpoint(
+    checkpoint: Checkpoint, settings: ModelSettings, objective: ObjectiveSettings, resumed: Quantization | None = None
+) -> Start:
+    """`resumed` is the quantiser of a run that already has latents of its own."""
     model, chat = checkpoint.model, checkpoint.chat()
     scheme = model.quantization or new_quantization(model.architecture, settings)
     settings.require_agreement(scheme)
-    folder = checkpoint.source.folder.resolve()
-    earlier_run = read_progress(folder.parent) if folder.name == MODEL_FOLDER else None
-    if not earlier_run and model.quantization and scheme.rule == "fitted":
+    run_latents = {} if resumed else _latents_of_its_run(checkpoint)
+    if not run_latents and model.quantization and scheme.rule == "fitted":
         scheme = scheme.model_copy(update={"rule": "absmax"})  # the rule for which we can invent latents
+
+    def stored_latent(name: str) -> Tensor | None:
+        if not isinstance(checkpoint.form, Latent):
+            return run_latents.get(name)
+        latent = checkpoint.shards.read(name)
+        # Weights on the grid are no latents, whatever the user called them: none would ever flip.
+        return None if read_grid(_leading_rows(latent, scheme), scheme, RELEASE_NOISE) else latent
+
     drafting, config = _drafting(objective, chat, model.drafting), model.architecture.family_config()
     if drafting:  # a mask token that the vocabulary had to gain may lie past the embedding
         config.vocab_size = max(config.vocab_size, drafting.mask_token_id + 1)
-    return Start(replace(model.architecture, config=config), scheme, chat, drafting, checkpoint, earlier_run)
+    architecture = replace(model.architecture, config=config)
+    return Start(architecture, resumed or scheme, chat, drafting, model, checkpoint.source.folder, stored_latent)
+
+
+def _latents_of_its_run(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Those in the resume checkpoint beside a run's model folder, if they round to its very weights."""
+    folder, scheme = checkpoint.source.folder.resolve(), checkpoint.model.quantization
+    is_trained = folder.name == MODEL_FOLDER and checkpoint.marker and checkpoint.marker.storage == "grid"
+    if not (is_trained and scheme and (progress := read_progress(folder.parent))):
+        return {}
+
+    def matches(name: str, shape: tuple[int, ...]) -> bool:
+        if name not in progress.latents or progress.latents[name].shape != shape:
+            return False
+        latent, weight = (_leading_rows(x, scheme) for x in (progress.latents[name], checkpoint.shards.read(name)))
+        rounded = ternarize(latent, scheme).dense() if scheme.covers(name) else latent
+        return bool((rounded == weight).float().mean() > SAME_SHARE)
+
+    if all(matches(name, shape) for name, shape in checkpoint.model.architecture.shapes().items()):
+        return progress.latents
+    log.warning(f"{folder.parent / RESUME} holds other weights than {folder}, so its latents are not used")
+    return {}
+
+
+def _leading_rows(matrix: Tensor, scheme: Quantization) -> Tensor:
+    return matrix if scheme.per_tensor else matrix[:COMPARED_ROWS]
 
 
 def _drafting(objective: ObjectiveSettings, chat: Chat, earlier: Drafting | None) -> Drafting | None:

@@ -6,84 +6,176 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
-from lightning.fabric import Fabric
-from lightning.pytorch.loggers import Logger
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
+from lightning.pytorch.profilers import Profiler
 
-from bitmtp.data.packing import Packing
-from bitmtp.data.steps import Steps
 from bitmtp.devices import describe_device, pick_device
-from bitmtp.errors import BitMTPError
-from bitmtp.models.source import MODEL_FOLDER, Source
-from bitmtp.training.learner import Learner
-from bitmtp.training.loggers import open_loggers
-from bitmtp.training.loop import fit
-from bitmtp.training.plan import make_plan
+from bitmtp.errors import BitMTPError, briefly
+from bitmtp.models.source import MODEL_FOLDER
+from bitmtp.tracking import wandb_run
+from bitmtp.training.callbacks import FlipRate, MeanLosses, MonitorCheck, StepBar, Summary, Throughput
+from bitmtp.training.checkpoints import Checkpointer, ResumeIO
+from bitmtp.training.data import ChatDataModule
+from bitmtp.training.distributed import Ranks
+from bitmtp.training.launch import Signals, launch
+from bitmtp.training.module import Diverged
+from bitmtp.training.plan import make_plan, out_of_memory
 from bitmtp.training.prepare import Prepared, prepare
-from bitmtp.training.ranks import launch
-from bitmtp.training.regenerate import regenerate
-from bitmtp.training.runs import claimed, record_run
+from bitmtp.training.qat import QATModule
+from bitmtp.training.runs import RESUME, claimed, record_run, unfinished_runs
 from bitmtp.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
+Instantiate = Callable[[dict[str, Any]], object]  # makes an entry of `callbacks`
 
 
-def train(settings: TrainSettings, source: Source | None, set_up_logging: Callable[[], None]) -> None:
-    """Train from `source`, or from random weights. An unfinished run with these settings is resumed."""
+def train(settings: TrainSettings, set_up_logging: Callable[[], None], instantiate: Instantiate) -> None:
+    """An unfinished run with these settings is resumed."""
     settings, device = settings.with_recipe(), pick_device(settings.device)
     if settings.dry_run:
-        return prepare(settings, source).show()
-    launch(partial(_run_on_rank, settings, source, set_up_logging), settings.trainer, device)
+        _users_callbacks(settings, instantiate)
+        return prepare(settings, [], device, 1).show()
+    launch(partial(_run_on_rank, settings, set_up_logging, instantiate), settings.trainer, device)
+
+
+def build_trainer(
+    settings: TrainSettings, prepared: Prepared, strategy: Ranks, loggers: list[Logger], extras: list[Any]
+) -> Trainer:
+    """`extras` are callbacks, and perhaps a profiler."""
+    callbacks = [extra for extra in extras if isinstance(extra, Callback)]
+    return Trainer(
+        strategy=strategy,
+        accelerator=strategy.root_device.type,
+        devices=strategy.num_processes,
+        num_nodes=strategy.num_nodes,
+        plugins=ResumeIO(),
+        default_root_dir=settings.out,
+        logger=loggers,
+        callbacks=callbacks,
+        profiler=next((extra for extra in extras if isinstance(extra, Profiler)), None),
+        max_steps=prepared.schedule.steps,
+        log_every_n_steps=settings.trainer.log_every,
+        val_check_interval=prepared.schedule.validate_every,
+        check_val_every_n_epoch=None,
+        limit_val_batches=1.0 if prepared.held_out else 0,
+        num_sanity_val_steps=0 if prepared.steps_done else -1,  # validation at step 0
+        use_distributed_sampler=False,
+        enable_checkpointing=any(isinstance(callback, Checkpointer) for callback in callbacks),
+        enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
+        enable_model_summary=False,
+        enable_autolog_hparams=False,
+    )
 
 
 def _run_on_rank(
-    settings: TrainSettings, source: Source | None, set_up_logging: Callable[[], None], fabric: Fabric
+    settings: TrainSettings, set_up_logging: Callable[[], None], instantiate: Instantiate, strategy: Ranks
 ) -> None:
     """The first rank alone speaks and writes."""
     set_up_logging()
-    first = fabric.is_global_zero
+    strategy.join()
+    first, device, ranks = strategy.is_global_zero, strategy.root_device, strategy.world_size
     if not first:
         logging.getLogger("bitmtp").setLevel(logging.ERROR)
-    prepared = prepare(settings, source)
+    if device.type == "cuda":
+        gc.collect()  # a sweep's last job may still hold the card's memory
+    extras = _users_callbacks(settings, instantiate)
+    out, new_out, unfinished = strategy.broadcast((settings.out, settings.new_out, first and unfinished_runs(settings)))
+    prepared = prepare(settings.model_copy(update={"out": out, "new_out": new_out}), unfinished or [], device, ranks)
+    settings, seen = settings.model_copy(update={"out": prepared.out}), (prepared.steps_done, prepared.inputs)
+    if seen != strategy.broadcast(seen):
+        raise BitMTPError(f"the nodes see different data, models or checkpoints; {settings.out} must be shared")
     facts = {
         "steps": prepared.schedule.steps,
-        "learning_rate": prepared.schedule.peak,
-        "examples": len(prepared.examples.table),
-        "data_version": prepared.data_version,
+        "learning_rate": prepared.schedule.peak_learning_rate,
+        "examples": len(prepared.examples),
+        **prepared.inputs.model_dump(),
     }
-    with ExitStack() as stack:
-        out = stack.enter_context(claimed(settings, prepared.data_version)) if first else None
-        settings = settings.model_copy(update={"out": fabric.broadcast(out)})
-        ranks = "" if settings.trainer.strategy == "single" else f" x {fabric.world_size} ({settings.trainer.strategy})"
-        log.info(f"Training {prepared.summary()}, on {describe_device(fabric.device)}{ranks}")
+
+    with Signals() as signals, ExitStack() as stack:
+        loggers: list[Logger] = [CSVLogger(settings.out, name="logs", flush_logs_every_n_steps=1)]
         if first:
+            stack.enter_context(claimed(settings))
+            _announce(settings, prepared, device, ranks)
             record_run(settings, finished=False, **facts)
-        metrics = _learn(settings, prepared, fabric, stack.enter_context(open_loggers(settings)) if first else [])
+            config = settings.model_dump(mode="json")
+            if run := stack.enter_context(wandb_run(settings.logger, settings.out, "train", config)):
+                run.define_metric("*", step_metric="trainer/global_step")  # Lightning does so only for its own runs
+                loggers.append(WandbLogger(experiment=run, save_dir=settings.out))
+        summary, checkpointer = Summary(), Checkpointer(settings, signals)
+        callbacks = [MonitorCheck(), *extras, MeanLosses(), FlipRate(), Throughput(), summary, StepBar(), checkpointer]
+        trainer = build_trainer(settings, prepared, strategy, loggers, callbacks)
+        try:
+            _fit(trainer, settings, prepared)
+        except Diverged as error:
+            kept = f" {settings.out} holds the weights after step {checkpointer.saved_step:,}."
+            raise BitMTPError(f"{error}.{kept * bool(checkpointer.saved_step)} Lower trainer.learning_rate") from None
         if first:
-            record_run(settings, finished=True, **facts, metrics=metrics)
-    log.info(f"Saved {settings.out / MODEL_FOLDER}")
+            facts |= {"steps": trainer.global_step, "start_metrics": summary.first, "metrics": summary.latest}
+            record_run(settings, finished=True, **facts)
+            if not settings.trainer.keep_latents:
+                (settings.out / RESUME).unlink(missing_ok=True)  # one that a signal left
+            _conclude(settings, prepared, summary, trainer.global_step)
 
 
-def _learn(settings: TrainSettings, prepared: Prepared, fabric: Fabric, loggers: list[Logger]) -> dict[str, float]:
-    start, examples, schedule = prepared.start, prepared.examples, prepared.schedule
-    plan = make_plan(settings, start.architecture, fabric.device, fabric.world_size)
-    plan = replace(fabric.broadcast(plan), device=fabric.device)  # all ranks must cut a step alike
-    gc.collect()  # a sweep's last job may still hold the card's memory
-    if start.checkpoint and settings.objective.regenerate:
-        examples = regenerate(examples, start.checkpoint, settings, fabric)
-        gc.collect()  # and so may the engine
-    packing = Packing(plan.rows, plan.sparse, start.block_size)
-    steps = Steps(
-        examples.table, start.drafting, settings.objective.coverage, schedule.batch_size, packing, settings.seed,
-        fabric.global_rank, fabric.world_size,
-    )  # fmt: skip
+def _fit(trainer: Trainer, settings: TrainSettings, prepared: Prepared) -> None:
+    device = trainer.strategy.root_device
+    plan = make_plan(settings, prepared.start.architecture, device, trainer.world_size)
+    plan = replace(trainer.strategy.broadcast(plan), device=device)  # all ranks must cut a step alike
     if plan.compile:
-        log.info(f"The first step compiles, for a minute or two. A micro-batch has at most {plan.rows:,} rows")
+        torch.compiler.reset()  # a sweep's earlier jobs would use up the compiler's quota of graphs
+        log.info(
+            f"The first step compiles, for a minute or two. A micro-batch has at most {plan.micro_batch_rows:,} rows"
+        )
+    module, data = (
+        QATModule(settings, prepared.start, prepared.schedule, plan),
+        ChatDataModule(settings, prepared, plan),
+    )
     try:
-        return fit(Learner(start, settings, plan, fabric), steps, schedule, settings, loggers)
+        trainer.fit(module, datamodule=data, ckpt_path=settings.out / RESUME if prepared.steps_done else None)
     except torch.OutOfMemoryError:
-        raise BitMTPError(
-            f"the GPU ran out of memory: try trainer.micro_batch_rows below {plan.rows}, "
-            "trainer.gradient_checkpointing=true, or trainer=fsdp on more GPUs"
-        ) from None
+        raise out_of_memory(plan) from None
+
+
+def _users_callbacks(settings: TrainSettings, instantiate: Instantiate) -> list[Any]:
+    made = []
+    for name, config in settings.callbacks.items():
+        try:
+            made += [instantiate(config)] if config is not None else []
+        except Exception as error:  # a constructor may raise anything
+            raise BitMTPError(f"cannot make callbacks.{name}: {briefly(error.__cause__ or error)}") from error
+        if config is not None and not isinstance(made[-1], Callback | Profiler):
+            raise BitMTPError(f"callbacks.{name}._target_ must name a callback or a profiler of lightning.pytorch")
+    if sum(isinstance(extra, Profiler) for extra in made) > 1:
+        raise BitMTPError("callbacks names several profilers, and a run takes one")
+    return made
+
+
+def _announce(settings: TrainSettings, prepared: Prepared, device: torch.device, ranks: int) -> None:
+    others = "" if settings.trainer.strategy == "single" else f" x {ranks} ({settings.trainer.strategy})"
+    log.info(f"Training {prepared.summary()}, on {describe_device(device)}{others}")
+    if prepared.start.kind == "float":
+        log.warning(
+            "This is a float model, and training rounds it to ternary weights. That destroys most of what it knows, "
+            "and only long training wins it back"
+        )
+    if prepared.steps_done:
+        log.info(f"Resuming {settings.out} after step {prepared.steps_done:,}")
+    elif (settings.out / MODEL_FOLDER).exists():
+        log.warning(f"{settings.out} has no {RESUME}, so it starts again from step 0")
+
+
+def _conclude(settings: TrainSettings, prepared: Prepared, summary: Summary, step: int) -> None:
+    if step < prepared.schedule.steps:
+        log.info(f"A callback stopped the run after step {step:,} of {prepared.schedule.steps:,}")
+    if prepared.held_out:
+        log.info(summary.table(step))
+    log.info(f"Saved {settings.out / MODEL_FOLDER}")
+    if damage := summary.damage():
+        log.warning(damage)
+    elif prepared.start.kind == "float" and not prepared.held_out:
+        log.warning("Warning: nothing was held out, so what rounding cost this model is unknown. Set data.validation")

@@ -102,6 +102,13 @@ def test_bench_times_every_mode_a_new_process_and_transformers(command):
         ("train data.columns.prompt=q", "both prompt and reply"),
         ("train data.path=[{{name:all}}]", "path"),
         ("train trainer.devices=2", "need trainer=ddp"),
+        ("train data.validation=1.5", "a share between 0 and 1"),
+        ("train data.validation=200", "a share between 0 and 1"),
+        ("train data.validation=none.jsonl", "none.jsonl is not a file"),
+        ("train +callbacks.mine._target_=no.Such", "cannot make callbacks.mine"),
+        ("train +callbacks.mine._target_=pathlib.Path", "must name a callback or a profiler"),
+        ("train callbacks=best_model callbacks.best_model.mode=best", "mode must be min or max"),
+        ("train callbacks=task task=gsm8k callbacks.task.data_dir=taken", "gsm8k_train"),
         ("train device=tpu", "device must be"),
         ("train out=taken", "taken already holds"),
         ("train out={run}", "already holds a finished run"),
@@ -140,7 +147,7 @@ def test_bad_input_is_one_line_and_changes_nothing(command, run, tmp_path, argum
 @pytest.mark.parametrize(
     ("name", "groups"),
     [
-        ("train", "data experiment logger model objective trainer"),
+        ("train", "callbacks data experiment logger model objective trainer"),
         ("evaluate", "decode experiment logger model runtime task"),
         ("generate", "decode model runtime"),
         ("bench", "model runtime"),
@@ -157,7 +164,7 @@ def test_help_lists_the_commands_own_choices_without_importing_pytorch(name, gro
 
 
 def test_every_config_is_valid():
-    for group in ("model", "data", "objective", "trainer", "logger"):
+    for group in ("model", "data", "objective", "trainer", "logger", "callbacks"):
         for file in (ROOT / "configs" / group).glob("*.yaml"):
             assert train_settings(f"{group}={file.stem}").seed == 0
     for file in (ROOT / "configs/task").glob("*.yaml"):

@@ -4,7 +4,6 @@ import logging
 import re
 from pathlib import Path
 
-import datasets
 import pandas
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -177,13 +176,13 @@ def test_workers_keep_the_order_and_pass_on_a_late_error(monkeypatch):
         examples(content + b"{")
 
 
-def test_a_hub_id_is_read_through_datasets(monkeypatch):
-    def load_dataset(*arguments, split):
-        assert (*arguments, split) == ("some/chats", "all", "test")
-        return datasets.Dataset.from_list([{"messages": [m | {"name": None} for m in MESSAGES]}])
-
-    monkeypatch.setattr("bitmtp.data.records.load_dataset", load_dataset)
-    (corpus,) = train_settings("data.path=[{path:some/chats,name:all}]", "data.split=test").data.corpora()
+def test_a_hub_id_is_read_through_datasets_at_its_revision(hub):
+    Path("test.jsonl").write_bytes(lines({"messages": [m | {"name": None} for m in MESSAGES]}))
+    commit = hub.push("some/chats", "test.jsonl")
+    Path("test.jsonl").write_bytes(lines({"question": "Newer?", "answer": "Yes."}))
+    hub.push("some/chats", "test.jsonl")
+    entry = f"data.path=[{{path:some/chats,name:default,revision:'{commit}'}}]"
+    (corpus,) = train_settings(entry, "data.split=test").data.corpora()
     assert marked(tokenize(open_records(corpus), CHAT, 400), 0, CHAT) == SHOWN
 
 

@@ -8,7 +8,7 @@ from bitmtp.data.packing import Packing
 from bitmtp.data.rows import IGNORED, draw_anchors, example_rows
 from bitmtp.data.steps import Steps
 from bitmtp.models.model import Drafting
-from bitmtp.training.attention import dense_mask
+from bitmtp.training.network import dense_mask
 
 _, M = IGNORED, 99
 DRAFTING = Drafting(block_size=3, mask_token_id=M)

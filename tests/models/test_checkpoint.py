@@ -1,10 +1,7 @@
 """Damaged, unsupported and ambiguous checkpoints, and the Hub."""
 
-import os
 import re
-import socket
-import subprocess
-import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,8 +13,8 @@ from bitmtp.models import shards
 from bitmtp.models.architecture import Architecture
 from bitmtp.models.checkpoint import Checkpoint, save_model
 from bitmtp.models.source import locate
-from tests.checkpoints import QWEN3, TERNARY_FORMS, authors, bitnet, bonsai, edit_tensors, network, save
-from tests.helpers import ROOT, edit_json, train_settings
+from tests.checkpoints import QWEN3, authors, bitnet, bonsai, edit_tensors, network, save
+from tests.helpers import edit_json, train_settings
 
 UP = "model.layers.1.mlp.up_proj.weight"
 CPU = torch.device("cpu")
@@ -37,6 +34,7 @@ def refused(folder, message, **options):
         (lambda t: t[UP][-1].fill_(torch.nan), "not finite"),
         (lambda t: t["model.norm.weight"][3].fill_(torch.inf), "tensor model.norm.weight"),
         (lambda t: t[UP][-1].uniform_(), "off the ternary grid"),
+        (lambda t: t[UP][-1, t[UP][-1].argmax()].mul_(1.03), "off the ternary grid"),
         (lambda t: t.update({"model.layers.0.mlp.up_proj.bias": torch.ones(384)}), "up_proj.bias"),
         (lambda t: t.update({"lm_head.weight": -t["model.embed_tokens.weight"]}), "ties the head"),
     ],
@@ -114,9 +112,19 @@ def test_unmarked_latents_never_run_silently_as_floats(tmp_path, clue):
     assert Engine.from_pretrained(tmp_path, "cpu", weights="float").model.quantization is None
 
 
+def test_groups_of_64_with_nearly_equal_scales_keep_them(tmp_path):
+    def nearly_equal(tensors):
+        for groups in (tensor.view(-1, 64) for tensor in tensors.values() if tensor.dim() == 2):
+            groups[::2] *= 1.01
+
+    bonsai(tmp_path)
+    edit_tensors(tmp_path, nearly_equal)
+    assert Checkpoint(locate(tmp_path)).model.quantization.group_size == 64
+
+
 def test_our_shards_open_in_transformers_and_our_packed_folders_do_not(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "SHARD_BYTES", 100_000)
-    oracle = TERNARY_FORMS["bonsai-fp16"](tmp_path / "source")
+    oracle = bonsai(tmp_path / "source")
     checkpoint = Checkpoint(locate(tmp_path / "source"))
     for storage in ("grid", "packed"):
         save_model(checkpoint.model, checkpoint.chat(), tmp_path / storage, storage, None, CPU)
@@ -154,13 +162,21 @@ def test_the_hub_revision_is_recorded(smollm2):
     assert re.fullmatch("[0-9a-f]{40}", origin.revision)
 
 
-def test_a_silent_hub_is_one_line_with_the_way_forward(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HOME": str(tmp_path / "cache")}
-        command = [sys.executable, ROOT / "train.py", "model=bonsai-1.7b"]
-        done = subprocess.run(command, env=os.environ | hub, capture_output=True, text=True, timeout=120)
-    line, *more = done.stderr.splitlines()
-    assert not more, done.stderr
-    assert done.returncode == 1
-    assert "prism-ml/Ternary-Bonsai-1.7B-unpacked" in line and "model.path=FOLDER" in line
-    assert not (tmp_path / "runs").exists()
+def test_a_hub_that_answers_in_five_seconds_is_waited_for(hub):
+    bonsai(Path("release"))
+    commit, hub.first_delay = hub.push("some/model", *Path("release").iterdir()), 4.5
+    assert locate("some/model").revision == commit
+
+
+def test_a_silent_hub_is_one_line_with_the_way_forward_unless_the_model_is_cached(hub, command, monkeypatch):
+    bonsai(Path("release"))
+    hub.push("some/model", *Path("release").iterdir())
+    hub.push("some/other", "release/config.json")
+    fetched = locate("some/model")
+    monkeypatch.setattr("bitmtp.models.source.HUB_TIMEOUT_SECONDS", 0.1)
+    hub.first_delay = 1
+    assert locate("some/model") == fetched
+    hub.first_delay = 1
+    with pytest.raises(SystemExit, match=r"^error: could not fetch some/other .*timed out.* model\.path=FOLDER$"):
+        command("train", "model.path=some/other")
+    assert not Path("runs").exists()

@@ -1,4 +1,4 @@
-"""Training in processes of its own, to be killed."""
+"""Runs that do not reach their end."""
 
 import csv
 import os
@@ -8,15 +8,22 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import torch
 
 from bitmtp.files import read_json
-from bitmtp.training.resume import read_progress
-from tests.helpers import ROOT, files_under
+from bitmtp.training.checkpoints import read_progress
+from tests.helpers import ROOT, files_under, train
+
+SIX_STEPS = (
+    "data.path=records.jsonl", "device=cpu", "trainer.batch_size=4", "trainer.max_steps=6",
+    "trainer.checkpoint_every=2", "trainer.log_every=1",
+)  # fmt: skip
 
 
 def start(*overrides, launcher=(), **variables):
-    command = [sys.executable, *launcher, ROOT / "train.py", "logger=csv", *overrides]
+    command = [sys.executable, *launcher, ROOT / "train.py", *overrides, "logger=csv"]
+    variables["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
     return subprocess.Popen(command, env=os.environ | {key: str(value) for key, value in variables.items()})
 
 
@@ -42,6 +49,14 @@ def was_resumed(run):
     """And not begun anew."""
     with max(run.glob("logs/*/metrics.csv")).open() as file:
         return int(next(csv.DictReader(file))["step"]) > 1
+
+
+def interrupted(*overrides):
+    """A quick run that crashes in its sixth step, after a checkpoint at its fourth."""
+    with pytest.raises(ZeroDivisionError), pytest.MonkeyPatch.context() as patch:
+        step, calls = torch.optim.AdamW.step, iter(range(5, -1, -1))
+        patch.setattr(torch.optim.AdamW, "step", lambda *given, **named: (1 / next(calls), step(*given, **named))[1])
+        train(*SIX_STEPS, *overrides)
 
 
 def same_weights(run, other):

@@ -1,25 +1,30 @@
 """Every means to speed keeps the gradients of the simple form."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from lightning.fabric import Fabric
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.nn.attention.flex_attention import create_block_mask
+from torch.utils.data import DataLoader
 
 from bitmtp import Engine
 from bitmtp.data.packing import Packing
 from bitmtp.data.rows import draw_anchors, example_rows
 from bitmtp.data.steps import StepData
 from bitmtp.data.stories import stories
+from bitmtp.devices import pick_device
 from bitmtp.models.checkpoint import Checkpoint
 from bitmtp.models.model import Drafting
 from bitmtp.models.source import locate
 from bitmtp.training import objective
-from bitmtp.training.attention import block_mask, dense_mask
-from bitmtp.training.learner import Learner
+from bitmtp.training.distributed import OneRank
+from bitmtp.training.network import block_mask, dense_mask
 from bitmtp.training.plan import make_plan
+from bitmtp.training.qat import QATModule
 from bitmtp.training.start import from_checkpoint, from_scratch
 from tests.helpers import DEVICE, DEVICES, ON_GPU, relative_error, train_settings
 from tests.training.simple import Simple
@@ -28,15 +33,34 @@ BITNET = "model.shape.model_type=bitnet", "+model.shape.hidden_act=relu2", "mode
 UNTIED_LLAMA = "model.shape.model_type=llama", "model.shape.tie_word_embeddings=false", "model.shape.vocab_size=333"
 
 
-def learner_for(run, *overrides, device="cpu"):
-    settings = train_settings(*overrides).with_recipe()
+def module_for(run, *overrides, device="cpu"):
+    """As `Trainer.fit` would set it up."""
+    settings, device = train_settings("trainer.learning_rate=3e-3", *overrides).with_recipe(), pick_device(device)
     if run:
         checkpoint = Checkpoint(locate(run), int8_activations=settings.model.int8_activations)
         start = from_checkpoint(checkpoint, settings.model, settings.objective)
     else:
         start = from_scratch(settings.model, settings.objective, [story.solution for story in stories("test")])
-    fabric = Fabric(accelerator=device, devices=1)
-    return Learner(start, settings, make_plan(settings, start.architecture, fabric.device, 1), fabric)
+    torch.compiler.reset()
+    module = QATModule(
+        settings, start, settings.schedule("ternary", 1, 1, 0), make_plan(settings, start.architecture, device, 1)
+    )
+    module.trainer = Trainer(strategy=OneRank(device), accelerator=device.type, devices=1, barebones=True)
+    module.trainer.datamodule = SimpleNamespace(val_dataloader=list)
+    module.setup("fit")
+    return module
+
+
+def fit(module, batch, steps, *callbacks):
+    """Takes the same batch each time, through Lightning."""
+    device = module.plan.device
+    trainer = Trainer(
+        strategy=OneRank(device), accelerator=device.type, devices=1, logger=False,
+        max_steps=steps, limit_val_batches=0, enable_checkpointing=False, enable_progress_bar=False,
+        enable_model_summary=False, callbacks=list(callbacks),
+    )  # fmt: skip
+    module.setup = lambda stage: None
+    trainer.fit(module, DataLoader([batch] * steps, batch_size=None))
 
 
 def some_examples(start, count):
@@ -48,14 +72,14 @@ def some_examples(start, count):
         yield ids[:-1], prompt, [prompt - 1, prompt + 4, len(ids) - 6] if start.drafting else []
 
 
-def step_data(learner, examples):
-    packing = Packing(learner.plan.rows, learner.plan.sparse, learner.start.block_size)
+def step_data(module, examples):
+    packing = Packing(module.plan.micro_batch_rows, module.plan.sparse, module.start.block_size)
     rows = [
-        example_rows(np.array(ids), np.arange(len(ids)) >= prompt, learner.start.drafting, np.array(anchors, dtype=int))
+        example_rows(np.array(ids), np.arange(len(ids)) >= prompt, module.start.drafting, np.array(anchors, dtype=int))
         for ids, prompt, anchors in examples
     ]
     return StepData(
-        [packing.pack(group) for group in packing.share_out(rows, 1)], 0, sum(r.weights.sum() for r in rows)
+        [packing.pack(group) for group in packing.share_out(rows, 1)], 0, int(sum(r.weights.sum() for r in rows))
     )
 
 
@@ -63,23 +87,24 @@ def joined(tensors):
     return torch.cat([tensor.flatten() for tensor in tensors])
 
 
-def check_gradients(learner, count=3):
+def check_gradients(module, count=3):
     """After one update, so that rounded weights must have followed their latents, and have left the frozen ones."""
-    start, settings, latents = learner.start, learner.objective.settings, learner.latents
+    start, settings, latents = module.start, module.objective.settings, module.latents
     examples = list(some_examples(start, count))
-    first = {name: latent.clone() for name, latent in latents.tensors.items()}
+    first = {name: latent.clone() for name, latent in latents.items()}
 
     def simple_gradient(dtype):
         frozen = Simple(start, first, dtype) if settings.hold else None
-        return Simple(start, latents.tensors, dtype).gradient(examples, settings, frozen)
+        return Simple(start, latents, dtype).gradient(examples, settings, frozen)
 
-    learner.update(3e-3, learner.find_gradient(step_data(learner, examples))[1])
-    _, norm = learner.find_gradient(step_data(learner, examples))
+    fit(module, batch := step_data(module, examples), 1)
+    assert not any(map(torch.equal, first.values(), latents.values()))
+    _, norm = module.accumulate_gradients(module.trainer.strategy.batch_to_device(batch))
     expected, tolerance = simple_gradient(torch.float32), 1e-4
-    if start.scheme.int8_activations or learner.plan.dtype == torch.bfloat16:  # the bound is the oracle's own noise
+    if start.scheme.int8_activations or module.plan.dtype == torch.bfloat16:  # the bound is the oracle's own noise
         tolerance = 2 * relative_error(joined(simple_gradient(torch.bfloat16).values()), joined(expected.values()))
-    assert relative_error(joined(latents.gradients), joined(expected.values())) < tolerance < 0.3
-    assert all(relative_error(latents.tensors[name].grad, expected[name]) < 10 * tolerance for name in expected)
+    assert relative_error(joined(module.gradients), joined(expected.values())) < tolerance < 0.3
+    assert all(relative_error(latents[name].grad, expected[name]) < 10 * tolerance for name in expected)
     assert norm == pytest.approx(float(joined(expected.values()).norm()), rel=tolerance)
 
 
@@ -99,12 +124,12 @@ def check_gradients(learner, count=3):
 )
 def test_packing_chunks_and_rounding_once_keep_the_gradients(run, overrides, device, monkeypatch):
     monkeypatch.setattr(objective, "CHUNK_LOGITS", 512 * 20)
-    check_gradients(learner_for(run, "model.int8_activations=false", *overrides.split(), device=device))
+    check_gradients(module_for(run, "model.int8_activations=false", *overrides.split(), device=device))
 
 
 @pytest.mark.parametrize("shape", [BITNET, UNTIED_LLAMA])
 def test_so_they_do_in_the_other_families(shape):
-    check_gradients(learner_for(None, "model.int8_activations=false", *shape))
+    check_gradients(module_for(None, "model.int8_activations=false", *shape))
 
 
 @pytest.mark.parametrize(
@@ -115,10 +140,8 @@ def test_so_they_do_in_the_other_families(shape):
 def test_compiling_keeps_the_gradients(run, overrides, monkeypatch):
     """On a GPU, this is also FlexAttention."""
     monkeypatch.delenv("TORCHDYNAMO_DISABLE")
-    learner = learner_for(
-        run, "trainer.compile=true", "trainer.micro_batch_rows=700", *overrides.split(), device=DEVICE
-    )
-    check_gradients(learner, 13 if ON_GPU else 3)
+    module = module_for(run, "trainer.compile=true", "trainer.micro_batch_rows=700", *overrides.split(), device=DEVICE)
+    check_gradients(module, 13 if ON_GPU else 3)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
@@ -134,27 +157,35 @@ def test_sharding_leaves_the_compiled_graphs_as_they_are(run, monkeypatch):
     try:
         for trainer in ("default", "fsdp"):
             shapes.append([])
-            learner = learner_for(run, "trainer.compile=true", f"trainer={trainer}")
-            learner.network(step_data(learner, some_examples(learner.start, 2)).micro_batches[0].sequences)
+            module = module_for(run, "trainer.compile=true", f"trainer={trainer}")
+            module.network(step_data(module, some_examples(module.start, 2)).micro_batches[0].sequences)
     finally:
         torch.distributed.destroy_process_group()
     assert shapes[0] == shapes[1] and len(shapes[0]) == 1
 
 
 def test_the_optimiser_is_adamw_on_clipped_gradients(run):
-    learner = learner_for(run, "trainer.clip=0.01")
-    data, latents = step_data(learner, list(some_examples(learner.start, 2))), learner.latents
-    copies = [latent.clone() for latent in latents.tensors.values()]
+    module = module_for(
+        run, "trainer.clip=0.01", "trainer.max_steps=4", "trainer.warmup=0.5", "trainer.schedule=linear"
+    )
+    batch, rates = step_data(module, list(some_examples(module.start, 2))), iter([1.5e-3, 3e-3, 3e-3, 1.5e-3])
+    copies = [latent.clone() for latent in module.latents.values()]
     groups = [{"params": [copy], "weight_decay": 0.1 * (copy.dim() == 2)} for copy in copies]
-    plain = torch.optim.AdamW(groups, 1e-2, (0.9, 0.95), foreach=False)
-    for _ in range(3):
-        _, norm = learner.find_gradient(data)
-        for copy, gradient in zip(copies, latents.gradients, strict=True):
+    plain = torch.optim.AdamW(groups, betas=(0.9, 0.95), foreach=False)
+
+    def plain_step(*_):
+        module.accumulate_gradients(batch)
+        for copy, gradient in zip(copies, module.gradients, strict=True):
             copy.grad = gradient.clone()
+            gradient.zero_()
         assert torch.nn.utils.clip_grad_norm_(copies, 0.01) > 0.01
+        rate = next(rates)
+        for group in plain.param_groups:
+            group["lr"] = rate
         plain.step()
-        learner.update(1e-2, norm)
-    assert relative_error(joined(latents.tensors.values()), joined(copies)) < 1e-5
+
+    fit(module, batch, 4, LambdaCallback(on_train_batch_start=plain_step))
+    assert relative_error(joined(module.latents.values()), joined(copies)) < 1e-5
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -179,19 +210,19 @@ def test_the_block_mask_is_the_one_that_pytorch_derives_from_the_dense_one(seed)
 @pytest.mark.parametrize("int8", [False, True])
 @torch.no_grad()
 def test_the_engine_gives_the_training_logits_of_clean_and_mask_rows(run, int8, device):
-    learner = learner_for(run, f"model.int8_activations={int8}")
-    for name, weight in learner.start.checkpoint.model.weights(torch.device("cpu")):
-        if learner.start.scheme.covers(name):  # the device that trained it may have rounded a scale the other way
-            learner.network.get_parameter(name).copy_(weight.unpack().dense())
-    ((ids, prompt, anchors),) = some_examples(learner.start, 1)
-    (batch,) = step_data(learner, [(ids, prompt, anchors[:2])]).micro_batches
+    module = module_for(run, f"model.int8_activations={int8}")
+    for name, weight in module.start.original.weights(torch.device("cpu")):
+        if module.start.scheme.covers(name):  # the device that trained it may have rounded a scale the other way
+            module.network.get_parameter(name).copy_(weight.unpack().dense())
+    ((ids, prompt, anchors),) = some_examples(module.start, 1)
+    (batch,) = step_data(module, [(ids, prompt, anchors[:2])]).micro_batches
 
     def training_logits():
         rows = torch.cat([batch.next_tokens.rows.flatten(), batch.drafts.rows.flatten()])
-        return learner.network(batch.sequences).of(rows).logits()
+        return module.network(batch.sequences).of(rows).logits()
 
     engine = Engine.from_pretrained(run, device, int8_activations=int8, dtype=None if int8 else "float32")
-    masks, expected = [learner.start.drafting.mask_token_id] * 7, training_logits()
+    masks, expected = [module.start.drafting.mask_token_id] * 7, training_logits()
     clean = engine.logits(ids[:-1])[prompt - 1 :]
     blocks = torch.cat([engine.logits(ids[: anchor + 1] + masks)[-7:] for anchor in anchors[:2]])
     with torch.autocast("cpu", torch.bfloat16):  # with int8 rounding, the bound is the oracle's own noise

@@ -7,9 +7,10 @@ import torch
 
 from bitmtp import BitMTPError
 from bitmtp.files import read_json
-from bitmtp.training.ranks import _cluster
-from bitmtp.training.resume import read_progress
+from bitmtp.training.checkpoints import read_progress
+from bitmtp.training.launch import _cluster
 from tests.helpers import relative_error, train, write_records
+from tests.training.hooks import Signal, adding
 from tests.training.processes import free_port, kill_at_a_checkpoint, same_weights, start, was_resumed
 
 
@@ -19,8 +20,9 @@ def moments(run):
 
 def metrics(run):
     """Clipping would hide a wrong scale from the moments."""
+    held_out = "val/next_token_loss", "val/draft_loss", "val/original_loss", "val/start_agreement"
     logged = read_json(run / "run.json")["metrics"]
-    return [logged[key] for key in ("gradient_norm", "next_token_loss", "draft_loss")]
+    return [logged[key] for key in ("gradient_norm", "next_token_loss", "draft_loss", *held_out)]
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +36,7 @@ def test_two_ranks_find_one_processs_gradients_and_survive_a_kill(run, strategy)
     common = (
         f"model.path={run}", f"data.path={write_records()}", "objective=distill", "objective.regenerate=60",
         "device=cpu", "model.int8_activations=false", "trainer.batch_size=5", "trainer.max_steps=10",
-        "trainer.checkpoint_every=2", "trainer.log_every=1",
+        "trainer.checkpoint_every=2", "trainer.log_every=1", "data.validation=0.12", "trainer.validate_every=3",
     )  # fmt: skip
     options = *common, f"trainer={strategy}", "trainer.micro_batch_rows=1"
     unbroken = train(*options, "trainer.devices=2", "out=unbroken")
@@ -51,6 +53,17 @@ def test_two_ranks_find_one_processs_gradients_and_survive_a_kill(run, strategy)
     assert [node.wait() for node in nodes] == [0, 0]
     (resumed,) = Path("runs/train").iterdir()
     assert same_weights(resumed, unbroken) and was_resumed(resumed)
+
+
+def test_a_signal_to_the_process_that_spawned_the_ranks_saves_their_progress():
+    options = f"data.path={write_records()}", "device=cpu", "trainer.batch_size=2", "trainer.max_steps=900", "out=run"
+    with pytest.raises(SystemExit, match="143"):
+        train(*options, "trainer=fsdp", "trainer.devices=2", adding(Signal, name="SIGTERM", step=2, parent=True))
+    step = read_progress(Path("run")).step
+    assert 2 <= step < 900
+    with pytest.raises(SystemExit, match="143"):  # one process takes it up
+        train(*options, "trainer.log_every=1", adding(Signal, name="SIGTERM", step=step + 1))
+    assert read_progress(Path("run")).step == step + 1 and was_resumed(Path("run"))
 
 
 def test_srun_starts_ranks_and_sbatch_alone_does_not(monkeypatch):

@@ -1,4 +1,3 @@
-import csv
 from pathlib import Path
 
 import pytest
@@ -6,10 +5,10 @@ import torch
 
 from bitmtp import BitMTPError, Engine
 from bitmtp.data.stories import stories
-from bitmtp.training import regenerate
-from bitmtp.training.resume import read_progress
+from bitmtp.training import data
+from bitmtp.training.checkpoints import read_progress
 from tests.checkpoints import bonsai, network, save
-from tests.helpers import files_under, questions, quick, relative_error, train_settings, write_records
+from tests.helpers import files_under, logged, questions, quick, relative_error, train_settings, write_records
 
 
 def latents(run):
@@ -17,8 +16,8 @@ def latents(run):
 
 
 def test_a_run_logs_losses_accuracy_flips_and_throughput(run):
-    with (run / "logs/version_0/metrics.csv").open() as file:
-        first, *_, last = [{key: float(value) for key, value in row.items()} for row in csv.DictReader(file)]
+    first, *_, last = entries = logged(run, "next_token_loss")
+    assert [entry["step"] for entry in entries] == list(range(20, 201, 20))
     assert last["next_token_loss"] < first["next_token_loss"] / 4 and last["draft_loss"] < first["draft_loss"] / 4
     assert all(first[f"draft_accuracy_{depth}"] < last[f"draft_accuracy_{depth}"] <= 1 for depth in range(1, 8))
     assert 0 < last["flip_rate"] < first["flip_rate"] < 1 < last["rows_per_second"]
@@ -98,9 +97,9 @@ def test_a_dry_run_marks_the_replies_of_each_corpus_and_writes_nothing(command, 
 
 def test_distill_trains_on_the_engines_replies_and_keeps_those_it_cannot_finish(run, monkeypatch):
     seen = []
-    monkeypatch.setattr(regenerate, "PART", 10)
-    monkeypatch.setattr("bitmtp.training.train.fit", lambda learner, steps, *_: seen.append(steps.examples[:]))
-    options = f"model.path={run}", "objective=distill", "objective.regenerate=27"
+    monkeypatch.setattr(data, "PART", 10)
+    monkeypatch.setattr(data.ChatDataModule, "teardown", lambda self, stage: seen.append(self.steps.examples[:]))
+    options = f"model.path={run}", "objective=distill", "objective.regenerate=27", "trainer.max_steps=0"
     quick(*options, "out=first")
     engine, finished = Engine.from_pretrained(run, "cpu"), []
     for index, (ids, in_reply) in enumerate(zip(seen[0]["ids"], seen[0]["in_reply"], strict=True)):
@@ -111,7 +110,7 @@ def test_distill_trains_on_the_engines_replies_and_keeps_those_it_cannot_finish(
         assert ids[~in_reply].tolist() == engine.encode(questions(24)[index])
     assert len(finished) == 24 and any(finished) and not all(finished)
 
-    monkeypatch.setattr(regenerate, "Engine", None)  # a second run finds them made
+    monkeypatch.setattr(data, "Engine", None)  # a second run finds them made
     quick(*options, "out=second")
     assert all(map(torch.equal, *(map(torch.tensor, found["ids"]) for found in seen)))
 
@@ -122,6 +121,5 @@ def test_next_token_rows_start_at_the_frozen_model_if_it_is_ternary(tmp_path, st
     folder = save(network("llama", vocab_size=320), tmp_path / "float")  # its vocabulary gains the mask token
     (folder / "tokenizer.json").write_text((folder / "tokenizer.json").read_text().replace("<|mask|>", "assistant"))
     options = "objective=distill", "objective.regenerate=0", "trainer.max_steps=1", "model.int8_activations=false"
-    with (quick(f"model.path={start}", *options, "out=run") / "logs/version_0/metrics.csv").open() as file:
-        divergence = float(next(csv.DictReader(file))["next_token_loss"])
+    divergence = logged(quick(f"model.path={start}", *options, "out=run"), "next_token_loss")[0]["next_token_loss"]
     assert divergence < 1e-5 if start == "release" else 0.01 < divergence < 1

@@ -1,20 +1,56 @@
-"""FSDP2, and tensors that may or may not be sharded by it."""
+"""Lightning's strategies as we use them, FSDP2, and tensors that may or may not be sharded by it."""
+
+from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
+from torch import Tensor, nn
 from torch.distributed import get_world_size
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from bitmtp.training.network import Network
+
+class _StaysOnDevice(Strategy):
+    """Our modules are built on their device, and saved from it. Lightning would copy all to the host at the end."""
+
+    def model_to_device(self) -> None: ...
+
+    def teardown(self) -> None: ...
 
 
-def shard(network: Network, device: torch.device) -> None:
+class OneRank(_StaysOnDevice, SingleDeviceStrategy):
+    num_nodes = num_processes = 1
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.cluster_environment = LightningEnvironment()  # and not the Slurm or MPI job that it may find itself in
+
+    def join(self) -> None: ...
+
+
+class ManyRanks(_StaysOnDevice, DDPStrategy):
+    """For DDP and FSDP2 alike. The module reduces or shards its own state, as Lightning knows nothing of latents."""
+
+    def join(self) -> None:
+        """Lightning would connect the ranks only in `fit`, and they must agree on the run before that."""
+        if self.root_device.type == "cuda":
+            torch.cuda.set_device(self.root_device)
+        self.setup_distributed()
+
+    def configure_ddp(self) -> None:
+        """PyTorch's wrapper would average the network's bfloat16 gradients, and not the latents' fp32 ones."""
+
+
+Ranks = OneRank | ManyRanks
+
+
+def shard(network: nn.Module, layers: Iterable[nn.Module], device: torch.device) -> None:
     """Each rank keeps some rows of every tensor, and gathers a layer when it runs."""
     mesh = init_device_mesh(device.type, (get_world_size(),))
     policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
-    for module in (*network.model.layers, network):
+    for module in (*layers, network):
         fully_shard(module, mesh=mesh, mp_policy=policy)
     # Layers are compiled inside FSDP's hooks, on whole weights. Told of FSDP, the compiler would take their head size
     # for a variable, which FlexAttention cannot have.

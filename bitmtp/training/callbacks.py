@@ -1,0 +1,219 @@
+"""What a run measures and shows as it goes, and the ready-made `BestModel`."""
+
+import logging
+import math
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from tabulate import tabulate
+from torch import Tensor
+from tqdm import tqdm
+
+from bitmtp.devices import clock
+from bitmtp.errors import BitMTPError
+from bitmtp.schema import require_choice
+from bitmtp.training.distributed import local
+from bitmtp.training.objective import loss_metrics
+from bitmtp.training.runs import BEST_FOLDER
+
+log = logging.getLogger(__name__)
+WATCHED_ROWS = 256  # of each matrix, for the flip rate
+TIMED_STEPS = 5  # for the expected time; their median ignores warm-up
+ON_THE_BAR = ("next_token_loss", "draft_loss", "val/next_token_loss", "flip_rate", "rows_per_second")
+MUCH_WORSE = 0.1  # nats a token over the original's held-out loss: a tenth more perplexity
+SUMMARISED = (
+    "val/next_token_loss", "val/next_token_accuracy", "val/start_agreement",
+    "val/draft_loss", "val/draft_accuracy_1", "val/tokens_per_pass",
+)  # fmt: skip
+
+
+def is_logged(trainer: Trainer) -> bool:
+    """Whether Lightning writes an entry for the step that has just ended."""
+    return trainer.global_step % trainer.log_every_n_steps == 0 or trainer.should_stop  # type: ignore[attr-defined]
+
+
+class MeanLosses(Callback):
+    """Losses and accuracy over all targets since the last entry."""
+
+    def __init__(self) -> None:
+        self.window: list[Tensor] = []
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
+        self.window.append(outputs["statistics"])
+        if is_logged(trainer):
+            module.log_dict(loss_metrics(torch.stack(self.window).sum(0)))
+            self.window.clear()
+
+
+class FlipRate(Callback):
+    """The share of codes that have changed since the last entry, per step."""
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self.codes, self.step = _watched_codes(module), trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
+        if is_logged(trainer):
+            codes, step = self.codes, self.step
+            self.on_train_start(trainer, module)
+            module.log("flip_rate", (codes != self.codes).count_nonzero().item() / len(codes) / (self.step - step))
+
+
+@torch.no_grad()
+def _watched_codes(module: Any) -> Tensor:
+    matrices = (weight for name, weight in module.weights.items() if module.scheme.covers(name))
+    return torch.cat([local(weight)[:WATCHED_ROWS].sign().flatten().to(torch.int8) for weight in matrices])
+
+
+class Throughput(Callback):
+    """Real rows a second since the last entry. The time spent validating is logged apart."""
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self.rows, self.since = 0, perf_counter()
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
+        self.rows += batch.rows
+        if is_logged(trainer):
+            module.log("rows_per_second", self.rows / (perf_counter() - self.since))
+            self.on_train_start(trainer, module)
+
+    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
+        self.paused = perf_counter()
+
+    def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        module.log("validation_seconds", seconds := clock(module.device) - self.paused)
+        if not trainer.sanity_checking:
+            self.since += seconds
+
+
+class StepBar(Callback):
+    """A progress bar over the whole run, and its expected time."""
+
+    def __init__(self) -> None:
+        self.bar = tqdm(disable=True)
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        quiet = not trainer.is_global_zero or trainer.progress_bar_callback is not None
+        self.bar = tqdm(
+            desc="Training", total=trainer.max_steps, initial=trainer.global_step, mininterval=1, disable=quiet
+        )
+        self.first_times = [perf_counter()]
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
+        if len(self.first_times) <= TIMED_STEPS:
+            self.first_times.append(perf_counter())
+            if len(self.first_times) > TIMED_STEPS:
+                step_seconds = median(end - start for start, end in pairwise(self.first_times))
+                self.bar.clear()
+                log.info(
+                    f"Expected time: {tqdm.format_interval(step_seconds * (trainer.max_steps - trainer.global_step))}"
+                )
+        if is_logged(trainer):
+            metrics = trainer.callback_metrics
+            self.bar.set_postfix({name: float(metrics[name]) for name in ON_THE_BAR if name in metrics}, refresh=False)
+        self.bar.update()
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        self.bar.close()
+
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        self.bar.close()
+
+
+class Summary(Callback):
+    """Keeps the metrics of step 0 and the latest, for run.json and the run's last lines."""
+
+    def __init__(self) -> None:
+        self.first: dict[str, float] = {}
+        self.latest: dict[str, float] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"first": self.first, "latest": self.latest}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
+        if is_logged(trainer):
+            self._note(trainer)
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        self._note(trainer)
+        if trainer.sanity_checking:  # our validation at step 0, which Lightning does not log
+            self.first = dict(self.latest)
+            for logger in trainer.loggers:
+                logger.log_metrics(self.first, 0)
+
+    def table(self, step: int) -> str:
+        """The held-out figures of the original, of step 0 and of the end, side by side."""
+        columns = {"step 0": self.first, f"step {step:,}": self.latest}
+        if "val/original_loss" in self.latest:
+            original = {f"val/next_token_{name}": self.latest[f"val/original_{name}"] for name in ("loss", "accuracy")}
+            columns = {"original": original | {"val/start_agreement": 1.0}} | columns
+        of_tasks = [name for name in self.latest if name.count("/") > 1 and name.startswith("val/")]
+        names = [name for name in (*SUMMARISED, *of_tasks) if name in self.latest]
+        rows = [[name.removeprefix("val/"), *(column.get(name) for column in columns.values())] for name in names]
+        return tabulate(rows, ["held out", *columns], floatfmt=".3f")
+
+    def damage(self) -> str | None:
+        """A warning, if the model has become much worse than the original."""
+        loss, original = (self.latest.get(f"val/{name}_loss", math.nan) for name in ("next_token", "original"))
+        if not loss > original + MUCH_WORSE:
+            return None
+        return (
+            f"Warning: this model is worse than the original. Its held-out loss is {loss:.2f} against {original:.2f}, "
+            f"and it keeps {self.latest['val/start_agreement']:.0%} of the original's top tokens"
+        )
+
+    def _note(self, trainer: Trainer) -> None:
+        self.latest |= {name: float(value) for name, value in trainer.callback_metrics.items() if name != "step"}
+
+
+class BestModel(Callback):
+    """Keeps the model with the best held-out figure so far, step 0 included, in the run's `best` folder."""
+
+    def __init__(self, monitor: str, mode: Literal["min", "max"]) -> None:
+        require_choice("mode", mode, Literal["min", "max"])
+        self.monitor, self.sign = monitor, 1 if mode == "min" else -1
+        self.best, self.step = self.sign * math.inf, 0
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(monitor=self.monitor, sign=self.sign)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "step": self.step}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if self.sign * (value := float(trainer.callback_metrics[self.monitor])) < self.sign * self.best:
+            self.best, self.step = value, trainer.global_step
+            module.save_model(Path(trainer.default_root_dir, BEST_FOLDER))
+
+    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+        folder = Path(trainer.default_root_dir, BEST_FOLDER)
+        log.info(f"{folder} holds step {self.step:,}, whose {self.monitor} of {self.best:.3f} was the best")
+
+
+class MonitorCheck(Callback):
+    """Refuses, at step 0, a callback that would fail at its first validation for want of its metric."""
+
+    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+        if not trainer.enable_validation:
+            self._require(trainer, [])
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        self._require(trainer, [name for name in trainer.callback_metrics if name.startswith("val/")])
+
+    def _require(self, trainer: Trainer, known: list[str]) -> None:
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            name = getattr(callback, "monitor", None)
+            if name and name not in known and (name.startswith("val") or isinstance(callback, BestModel)):
+                found = f"validation gives {', '.join(known)}" if known else "nothing is held out: set data.validation"
+                raise BitMTPError(f"{type(callback).__name__} monitors {name}, but {found}")

@@ -1,0 +1,124 @@
+"""The examples of a run as Lightning loads them, with the starting model's own replies where it distils."""
+
+import gc
+import logging
+from collections.abc import Iterator
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from lightning.pytorch import LightningDataModule, Trainer
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+from bitmtp.data.cache import SCHEMA, Examples, Notes, cache_key, cached
+from bitmtp.data.packing import Packing
+from bitmtp.data.steps import Once, Steps
+from bitmtp.engine.decoder import SPARE_SLOTS
+from bitmtp.engine.engine import CACHE_STEP, Engine, Request
+from bitmtp.training.launch import outlive_signals
+from bitmtp.training.plan import ExecutionPlan
+from bitmtp.training.prepare import Prepared
+from bitmtp.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+VALIDATION_BATCH, VALIDATION_SEED = 256, 0  # every run sets its mask blocks in the same places
+PART = 8192  # examples to regenerate: what a rank takes at a time, and the most that a killed run loses
+MAX_BATCH_SIZE = {"cuda": 256, "cpu": 32}  # of the engine
+
+
+class ChatDataModule(LightningDataModule):
+    """A batch is this rank's share of a whole optimiser step. The run is one epoch to Lightning."""
+
+    trainer: Trainer
+
+    def __init__(self, settings: TrainSettings, prepared: Prepared, plan: ExecutionPlan) -> None:
+        super().__init__()
+        self.settings, self.prepared, self.plan = settings, prepared, plan
+
+    def setup(self, stage: str) -> None:
+        start, examples, held_out = self.prepared.start, self.prepared.examples, self.prepared.held_out
+        if self.settings.objective.regenerate:
+            examples = self._regenerated()
+            gc.collect()  # the engine may still hold the card's memory
+        layout: dict[str, Any] = {
+            "drafting": start.drafting,
+            "coverage": self.settings.objective.coverage,
+            "packing": Packing(self.plan.micro_batch_rows, self.plan.sparse, start.block_size),
+            "rank": self.trainer.global_rank,
+            "ranks": self.trainer.world_size,
+        }
+        self.steps = Steps(
+            examples.table, batch_size=self.prepared.schedule.batch_size, seed=self.settings.seed, **layout
+        )
+        self.held_out = held_out and Once(held_out.table, batch_size=VALIDATION_BATCH, seed=VALIDATION_SEED, **layout)
+
+    def train_dataloader(self) -> DataLoader:
+        """On a GPU, a worker lays out the next step while this one runs."""
+        on_gpu = self.plan.device.type == "cuda"
+        return DataLoader(
+            self.steps,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=range(self.trainer.global_step, self.prepared.schedule.steps),
+            num_workers=int(on_gpu),
+            pin_memory=on_gpu,
+            worker_init_fn=outlive_signals,
+            multiprocessing_context="fork" if on_gpu else None,
+        )
+
+    def val_dataloader(self) -> DataLoader:
+        return DataLoader(self.held_out or [], batch_size=None)  # type: ignore[arg-type]
+
+    def _regenerated(self) -> Examples:
+        """Each example's last reply, written anew. Where the model does not finish one, the data's own stays."""
+        start, examples, device, trainer = self.prepared.start, self.prepared.examples, self.plan.device, self.trainer
+        original = start.original
+        assert original
+        limits, count = (self.settings.objective.regenerate, self.settings.data.max_length), len(examples)
+        model = self.prepared.inputs.model_hash, original.quantization, device.type
+        key = cache_key(examples.key, model, limits, PART, Path(__file__).read_bytes())
+        load_engine = cache(lambda: Engine(original, lambda: start.chat, device))
+
+        def make_part(first: int, notes: Notes) -> Iterator[pa.RecordBatch]:
+            rows = examples.table.select(range(first, min(first + PART, count))).to_list()
+            requests, engine = [_request(row, *limits) for row in rows], load_engine()
+            replies = engine.as_completed(requests, "ar", batch_size=_batch_size(engine, requests))
+            label, notes["written"] = f"Regenerating replies from {first + 1:,} of {count:,}", 0
+            bar = tqdm(replies, label, len(rows), leave=False, mininterval=1, disable=not trainer.is_global_zero)
+            for index, reply in bar:
+                if reply.finish_reason == "stop" and reply.token_ids:
+                    row, opening = rows[index], len(requests[index].prompt)
+                    row["ids"][opening:-1] = reply.token_ids
+                    row["in_reply"][opening:-1] = [True] * len(reply.token_ids)
+                    notes["written"] += 1
+            yield pa.RecordBatch.from_pylist(rows, SCHEMA)
+
+        def part(first: int) -> tuple[Examples | None, Notes]:
+            return cached(cache_key(key, first), partial(make_part, first))
+
+        firsts = range(0, count, PART)
+        for first in firsts[trainer.global_rank :: trainer.world_size]:  # then each rank finds the others' parts made
+            part(first)
+        parts = [part(first) for first in firsts]
+        written = sum(notes["written"] for _, notes in parts)
+        log.info(f"The starting model wrote {written:,} replies; the data's stay in the other {count - written:,}")
+        return Examples.join([found for found, _ in parts if found])
+
+
+def _request(example: dict[str, list[int]], most_new_tokens: int, max_length: int) -> Request:
+    opening = int(np.flatnonzero(np.logical_not(example["in_reply"])).max(initial=0)) + 1
+    return Request(example["ids"][:opening], min(most_new_tokens, max_length - opening))
+
+
+def _batch_size(engine: Engine, requests: list[Request]) -> int:
+    """As many as leave half of the card free. The replies do not depend on it."""
+    most = MAX_BATCH_SIZE[engine.device.type]
+    if engine.device.type == "cpu":
+        return most
+    slots = max(len(request.prompt) + request.max_new_tokens for request in requests) + SPARE_SLOTS + CACHE_STEP
+    sequence = slots * engine.transformer.new_cache(1, 1).layers.nbytes
+    fitting = torch.cuda.get_device_properties(engine.device).total_memory // 2 // sequence
+    return min(most, 1 << max(fitting.bit_length() - 1, 0))  # few sizes, so that parts share captured graphs

@@ -1,0 +1,165 @@
+"""One optimiser step of a ternary network, whatever it learns.
+
+The network holds weights on the ternary grid, and the optimiser holds the fp32 latents behind them. Gradients pass
+straight through the rounding, so a latent's gradient is its rounded weight's. Rounding therefore happens once a step,
+outside the forward pass, and the gradients of micro-batches add up in fp32.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from bitmtp.data.packing import MicroBatch
+from bitmtp.data.steps import StepData
+from bitmtp.errors import BitMTPError
+from bitmtp.models.model import Model
+from bitmtp.quant.scheme import Quantization
+from bitmtp.quant.ternary import ternarize
+from bitmtp.training.distributed import gathered, local, placed_like, whole
+from bitmtp.training.plan import ExecutionPlan, any_rows
+from bitmtp.training.settings import Schedule, TrainSettings
+
+
+class Diverged(BitMTPError):
+    """The loss or its gradient is not finite."""
+
+
+class TernaryModule(LightningModule, ABC):
+    """A subclass makes its network in `setup` and hands it to `make_latents`. It also validates and exports it."""
+
+    def __init__(self, settings: TrainSettings, scheme: Quantization, schedule: Schedule, plan: ExecutionPlan) -> None:
+        super().__init__()
+        self.settings, self.scheme, self.schedule, self.plan = settings, scheme, schedule, plan
+        self.automatic_optimization = False
+        self.strict_loading = False  # checkpoints hold the latents, from which the network's weights follow
+
+    @abstractmethod
+    def backward_micro_batch(self, batch: MicroBatch, scale: float) -> Tensor:
+        """Adds the gradient of `scale` times the summed loss, and returns the loss statistics."""
+
+    @abstractmethod
+    def current_model(self) -> Model:
+        """As the engine takes it. Every rank must call this, and only the first may read its weights."""
+
+    @abstractmethod
+    def save_model(self, folder: Path) -> None:
+        """Every rank must call this."""
+
+    def training_step(self, batch: StepData) -> dict[str, Tensor]:
+        statistics, norm = self.accumulate_gradients(batch)
+        loss, step = statistics[1].sum() / statistics[0].sum(), self.global_step + 1
+        rate = self.optimizer.param_groups[0]["lr"]
+        self.log_dict({"step": float(step), "gradient_norm": norm, "learning_rate": rate})  # `step` numbers the entry
+        if norm > self.schedule.clip:
+            torch._foreach_mul_(self.gradients, self.schedule.clip / norm)
+        self.optimizers().step()  # type: ignore[union-attr]
+        self.optimizer.zero_grad(set_to_none=False)
+        self._round_weights()
+        self._set_learning_rate()
+        self.trainer.should_stop |= step == self.schedule.steps  # so that Lightning logs and validates the last step
+        return {"loss": loss, "statistics": statistics}
+
+    def accumulate_gradients(self, batch: StepData) -> tuple[Tensor, float]:
+        """Of the mean loss over all ranks' targets. Returns the loss statistics and the gradient norm."""
+        strategy = self.settings.trainer.strategy
+        scale = (self.trainer.world_size if strategy == "fsdp" else 1) / batch.targets  # FSDP averages as it goes
+        statistics = torch.stack([self.backward_micro_batch(part, scale) for part in batch.micro_batches]).sum(0)
+        if strategy == "ddp":  # once a step, in fp32
+            for gradient in self.gradients:
+                torch.distributed.all_reduce(gradient)
+        statistics = self.trainer.strategy.reduce(statistics, reduce_op="sum")
+        norm = whole(nn.utils.get_total_norm(self.gradients))
+        if not (norm + statistics.sum()).isfinite():
+            raise Diverged(f"the loss or its gradient is not finite after step {self.global_step:,}")
+        return statistics, float(norm)
+
+    def trial_step(self, batch: StepData) -> None:
+        """A forward and backward pass that leaves no trace."""
+        self.accumulate_gradients(self.trainer.strategy.batch_to_device(batch))
+        self.optimizer.zero_grad(set_to_none=False)
+
+    def make_latents(self, network: nn.Module) -> None:
+        """They start as copies of the network's weights."""
+        self.weights = dict(network.named_parameters())
+        self.latents = {name: weight.detach().to(torch.float32, copy=True) for name, weight in self.weights.items()}
+        self.gradients = [torch.zeros_like(latent) for latent in self.latents.values()]
+        for weight, latent, gradient in zip(self.weights.values(), self.latents.values(), self.gradients, strict=True):
+            latent.grad = gradient
+            weight.register_post_accumulate_grad_hook(partial(_move_gradient, gradient))
+        groups = [
+            {"params": [latent for latent in self.latents.values() if latent.dim() == dims], "weight_decay": decay}
+            for dims, decay in ((2, self.settings.trainer.weight_decay), (1, 0.0))
+        ]
+        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+
+    def load_latents(self, latents: Iterable[tuple[str, Tensor]]) -> None:
+        for name, tensor in latents:
+            target = self.latents[name]
+            if len(tensor) < len(target):  # the vocabulary has gained a mask token
+                tensor = torch.cat([tensor.to(target.device), whole(target)[len(tensor) :]])
+            target.copy_(placed_like(target, tensor))
+        self._round_weights()
+
+    def gathered_latents(self) -> dict[str, Tensor]:
+        return {name: gathered(latent) for name, latent in self.latents.items()}
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.optimizer
+
+    def on_train_start(self) -> None:
+        self._set_learning_rate()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """With whole tensors, any number of ranks can take a checkpoint up."""
+        checkpoint["state_dict"] = self.gathered_latents()
+        for saved in checkpoint.get("optimizer_states", ()):
+            saved["state"] = {i: {key: gathered(x) for key, x in state.items()} for i, state in saved["state"].items()}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.load_latents((name, checkpoint["state_dict"][name]) for name in self.latents)
+        ordered = [latent for group in self.optimizer.param_groups for latent in group["params"]]
+        moments = {
+            index: {key: placed_like(ordered[index], x) if x.dim() else x.clone() for key, x in state.items()}
+            for index, state in checkpoint["optimizer_states"][0]["state"].items()
+        }
+        checkpoint |= {"state_dict": {}, "optimizer_states": [self.optimizer.state_dict() | {"state": moments}]}
+
+    def _set_learning_rate(self) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.schedule.learning_rate(self.global_step)
+
+    @torch.no_grad()
+    def _round_weights(self) -> None:
+        for name, latent in self.latents.items():
+            weight = self.weights[name]
+            if not self.scheme.covers(name):
+                weight.copy_(latent)
+            elif self.scheme.per_tensor:  # its scale depends on every rank's rows
+                rounded = torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
+                self._put_on_grid(rounded, whole(latent))
+                weight.copy_(placed_like(weight, rounded))
+            else:
+                self._put_on_grid(local(weight), local(latent))
+
+    def _put_on_grid(self, weights: Tensor, latents: Tensor) -> None:
+        """As lists of groups, for which one compiled graph serves every matrix."""
+        weights, latents = (matrix.view(-1, self.scheme.group_size).detach() for matrix in (weights, latents))
+        # The compiler skips the rounding of scales to their stored type, which only bfloat16's coarser one hides.
+        write = self.plan.compiled(_write_rounded) if weights.dtype == torch.bfloat16 else _write_rounded
+        write(any_rows(weights), any_rows(latents), self.scheme)
+
+
+def _write_rounded(weights: Tensor, latents: Tensor, scheme: Quantization) -> None:
+    weights.copy_(ternarize(latents, scheme).dense())
+
+
+def _move_gradient(total: Tensor, weight: Tensor) -> None:
+    assert weight.grad is not None
+    local(total).add_(local(weight.grad))
+    weight.grad = None
