@@ -4,7 +4,7 @@
 set -euo pipefail
 data=$1 out=$2
 common=(data.path="[$data/gsm8k_train.jsonl.gz,$data/math_train.jsonl.gz,$data/gpteacher_codegen.json.gz]"
-  data.max_length=1024 trainer.batch_size=64 trainer.keep_latents=false logger=csv)
+  data.max_length=1024 data.validation=null trainer.batch_size=64 trainer.keep_latents=false logger=csv)
 
 bitmtp-train model=small objective=sft "${common[@]}" trainer.epochs=5 trainer.learning_rate=1e-3 out="$out/sft"
 bitmtp-export model.path="$out/sft" out="$out/start"

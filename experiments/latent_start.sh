@@ -8,12 +8,12 @@ mkdir -p "$out"
 gzip -dc "$data/math_train.jsonl.gz" | awk -v out="$out" '{ print > (out (NR % 3 ? "/first.jsonl" : "/rest.jsonl")) }'
 
 bitmtp-train model=small model.quantization.rule="$rule" objective=sft data.path="$out/first.jsonl" \
-  data.max_length=512 trainer.epochs=4 trainer.micro_batch_rows=32768 out="$out/pretrained"
+  data.validation=null data.max_length=512 trainer.epochs=4 trainer.micro_batch_rows=32768 out="$out/pretrained"
 bitmtp-export model.path="$out/pretrained" out="$out/release"
 
 tune() {
   bitmtp-train data.max_length=512 trainer.micro_batch_rows=32768 trainer.batch_size=16 trainer.max_steps=120 \
-    trainer.log_every=40 trainer.keep_latents=false "$@"
+    data.validation=null trainer.log_every=40 trainer.keep_latents=false "$@"
 }
 for file in "$out/rest.jsonl" "$data/gsm8k_train.jsonl.gz"; do
   name=$(basename "${file%%.jsonl*}")

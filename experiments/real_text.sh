@@ -3,7 +3,8 @@
 # Usage: real_text.sh DATA_DIR OUT [TRAIN OVERRIDE...]
 set -euo pipefail
 data=$1 out=$2
-common=(data.path="$out/data/train.jsonl" data.max_length=2048 trainer.keep_latents=false)
+common=(data.path="$out/data/train.jsonl" data.validation="$out/data/held_out.jsonl" data.max_length=2048
+  trainer.keep_latents=false)
 
 python3 "$(dirname "$0")/real_text_data.py" "$data" "$out/data"
 bitmtp-train model=small objective=sft "${common[@]}" trainer.epochs=20 trainer.learning_rate=1e-3 \

@@ -44,6 +44,7 @@ def commands(page):
 
 def with_stand_ins(name, line, arguments):
     text = shlex.join(arguments).replace("HuggingFaceTB/smoltalk", "FILE").replace("data-dir DIR", "data-dir data")
+    text = text.replace("DATA_DIR", "data").replace("task.limit=32", "task.limit=1 task.max_new_tokens=2")
     text = text.replace("'<' prompt.txt", "prompt=Once").replace("ar,conf,spec,hybrid,fused", "ar,fused")
     extra = list(SMALL.get(name, []))
     if name == "train" and "data.path" not in text:

@@ -50,7 +50,12 @@ def quieten_libraries() -> None:
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
         disable_progress_bars()
     os.environ.setdefault("DATASETS_VERBOSITY", "critical")  # it logs the errors that we report
-    for name in ("lightning.pytorch.utilities", "lightning.fabric.utilities", "lm_eval"):
+    for name in (
+        "lightning.pytorch.utilities",
+        "lightning.pytorch.accelerators",
+        "lightning.fabric.utilities",
+        "lm_eval",
+    ):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
     warnings.filterwarnings("ignore", "`gradient_checkpointing_enable`")  # its successor is not in Transformers 5.17

@@ -80,6 +80,8 @@ def open_records(corpus: Corpus, seed: int | None = 0, commit: str | None = None
 
 def cached_commits(corpus: Corpus) -> list[str]:
     """Those of a Hub data set that this machine has fetched, newest first."""
+    if corpus.path == EMBEDDED or corpus.file():
+        return []
     repository = repo_folder_name(repo_id=corpus.path, repo_type="dataset")
     snapshots = Path(constants.HF_HUB_CACHE, repository).glob("snapshots/*")
     return [folder.name for folder in sorted(snapshots, key=lambda folder: -folder.stat().st_mtime)]

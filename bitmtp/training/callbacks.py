@@ -38,7 +38,7 @@ def is_logged(trainer: Trainer) -> bool:
 
 
 class MeanLosses(Callback):
-    """Losses and accuracy over all targets since the last entry."""
+    """Losses and accuracy over all targets since the last entry, with the last step's gradient norm and rate."""
 
     def __init__(self) -> None:
         self.window: list[Tensor] = []
@@ -47,6 +47,8 @@ class MeanLosses(Callback):
         self.window.append(outputs["statistics"])
         if is_logged(trainer):
             module.log_dict(loss_metrics(torch.stack(self.window).sum(0)))
+            module.log("gradient_norm", outputs["gradient_norm"])
+            module.log("learning_rate", module.schedule.learning_rate(trainer.global_step - 1))
             self.window.clear()
 
 
@@ -202,18 +204,17 @@ class BestModel(Callback):
 
 
 class MonitorCheck(Callback):
-    """Refuses, at step 0, a callback that would fail at its first validation for want of its metric."""
-
-    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
-        if not trainer.enable_validation:
-            self._require(trainer, [])
+    """Refuses at step 0 a callback that would fail at the next validation, for want of its metric."""
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        self._require(trainer, [name for name in trainer.callback_metrics if name.startswith("val/")])
+        known = [name for name in trainer.callback_metrics if name.startswith("val/")]
+        require_monitored(trainer.callbacks, known)  # type: ignore[attr-defined]
 
-    def _require(self, trainer: Trainer, known: list[str]) -> None:
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            name = getattr(callback, "monitor", None)
-            if name and name not in known and (name.startswith("val") or isinstance(callback, BestModel)):
-                found = f"validation gives {', '.join(known)}" if known else "nothing is held out: set data.validation"
-                raise BitMTPError(f"{type(callback).__name__} monitors {name}, but {found}")
+
+def require_monitored(callbacks: list[Any], known: list[str]) -> None:
+    """`known` are the held-out metrics."""
+    for callback in callbacks:
+        name = getattr(callback, "monitor", None)
+        if isinstance(name, str) and name not in known and (name.startswith("val") or isinstance(callback, BestModel)):
+            found = f"validation gives {', '.join(known)}" if known else "nothing is held out: set data.validation"
+            raise BitMTPError(f"{type(callback).__name__} monitors {name}, but {found}")

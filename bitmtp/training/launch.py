@@ -128,6 +128,7 @@ def _spawned(rank: int, job: Job, strategy: ManyRanks, port: int, causes: Simple
     try:
         job(strategy)
     except Stopped as stop:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the parent repeats it until every rank has left
         causes.put(stop)
     except (BitMTPError, OSError) as error:
         causes.put(error)

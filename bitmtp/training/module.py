@@ -51,19 +51,17 @@ class TernaryModule(LightningModule, ABC):
     def save_model(self, folder: Path) -> None:
         """Every rank must call this."""
 
-    def training_step(self, batch: StepData) -> dict[str, Tensor]:
+    def training_step(self, batch: StepData) -> dict[str, Any]:
         statistics, norm = self.accumulate_gradients(batch)
-        loss, step = statistics[1].sum() / statistics[0].sum(), self.global_step + 1
-        rate = self.optimizer.param_groups[0]["lr"]
-        self.log_dict({"step": float(step), "gradient_norm": norm, "learning_rate": rate})  # `step` numbers the entry
         if norm > self.schedule.clip:
             torch._foreach_mul_(self.gradients, self.schedule.clip / norm)
         self.optimizers().step()  # type: ignore[union-attr]
         self.optimizer.zero_grad(set_to_none=False)
         self._round_weights()
         self._set_learning_rate()
-        self.trainer.should_stop |= step == self.schedule.steps  # so that Lightning logs and validates the last step
-        return {"loss": loss, "statistics": statistics}
+        self.log_step()
+        self.trainer.should_stop |= self.global_step == self.schedule.steps  # Lightning then logs and validates it
+        return {"loss": statistics[1].sum() / statistics[0].sum(), "statistics": statistics, "gradient_norm": norm}
 
     def accumulate_gradients(self, batch: StepData) -> tuple[Tensor, float]:
         """Of the mean loss over all ranks' targets. Returns the loss statistics and the gradient norm."""
@@ -83,6 +81,10 @@ class TernaryModule(LightningModule, ABC):
         """A forward and backward pass that leaves no trace."""
         self.accumulate_gradients(self.trainer.strategy.batch_to_device(batch))
         self.optimizer.zero_grad(set_to_none=False)
+
+    def log_step(self) -> None:
+        """Numbers the entry by the steps done, where Lightning would count from 0. A host tensor spares a sync."""
+        self.log("step", torch.tensor(float(self.global_step)))
 
     def make_latents(self, network: nn.Module) -> None:
         """They start as copies of the network's weights."""

@@ -49,7 +49,7 @@ class Objective:
             self._chunked_backward(cut, batch.next_tokens, start, scale * (self.settings.hold or 1)),
             self._chunked_backward(cut, batch.drafts, itself, scale),
         ]
-        torch.autograd.backward((outputs.hidden, outputs.head), [leaf.grad for leaf in leaves])  # type: ignore[misc]
+        torch.autograd.backward((outputs.hidden, outputs.head), [leaf.grad for leaf in leaves])
         return torch.cat(statistics, 1)
 
     def row_losses(self, outputs: Outputs, targets: Targets, teacher: Teacher | None) -> RowLosses:

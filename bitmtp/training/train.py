@@ -18,7 +18,15 @@ from bitmtp.devices import describe_device, pick_device
 from bitmtp.errors import BitMTPError, briefly
 from bitmtp.models.source import MODEL_FOLDER
 from bitmtp.tracking import wandb_run
-from bitmtp.training.callbacks import FlipRate, MeanLosses, MonitorCheck, StepBar, Summary, Throughput
+from bitmtp.training.callbacks import (
+    FlipRate,
+    MeanLosses,
+    MonitorCheck,
+    StepBar,
+    Summary,
+    Throughput,
+    require_monitored,
+)
 from bitmtp.training.checkpoints import Checkpointer, ResumeIO
 from bitmtp.training.data import ChatDataModule
 from bitmtp.training.distributed import Ranks
@@ -89,6 +97,8 @@ def _run_on_rank(
     settings, seen = settings.model_copy(update={"out": prepared.out}), (prepared.steps_done, prepared.inputs)
     if seen != strategy.broadcast(seen):
         raise BitMTPError(f"the nodes see different data, models or checkpoints; {settings.out} must be shared")
+    if not prepared.held_out:
+        require_monitored(extras, [])
     facts = {
         "steps": prepared.schedule.steps,
         "learning_rate": prepared.schedule.peak_learning_rate,

@@ -126,14 +126,14 @@ def test_the_authors_quirks_cut_prompts_and_stop_late(evaluate, run):
         "score=false",
         "limit=1",
         "max_new_tokens=12",
-        "task.stop=[e]",
+        "task.stop=[' ']",
     ]
     printed = evaluate(*options, "experiment=authors_quirks", "task.cut_prompts_to=9", "out=e")
     [sample], engine = read_samples(Path("e")), Engine.from_pretrained(run)
     ids = engine.encode(sample["prompt"])
     whole = engine.generate(ids[:1] + ids[-8:], max_new_tokens=12)
-    assert "1 of 1 prompts are cut" in printed and "e" in whole.text
-    assert (sample["token_ids"], sample["text"]) == (whole.token_ids, whole.text.partition("e")[0])
+    assert "1 of 1 prompts are cut" in printed and " " in whole.text
+    assert (sample["token_ids"], sample["text"]) == (whole.token_ids, whole.text.partition(" ")[0])
 
 
 def test_a_sweep_of_the_five_tasks_ends_in_a_report(evaluate, command, sandbox):

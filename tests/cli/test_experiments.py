@@ -13,7 +13,7 @@ from bitmtp import Engine
 from bitmtp.files import read_jsonl
 from tests.checkpoints import bonsai
 from tests.evaluation.stand_ins import write_jsonl, write_tasks
-from tests.helpers import ROOT, questions, write_records
+from tests.helpers import ROOT, questions, quick, write_records
 
 SMALL = ["limit=1", "max_new_tokens=3", "logger=csv"]
 MODULES = {"bitmtp-train": "train", "bitmtp-eval": "evaluate", "bitmtp-export": "export", "bitmtp-report": "report"}
@@ -102,6 +102,16 @@ def test_the_two_stages(command):
         command(*words)
     assert [Engine.from_pretrained(f"out/{stage}").model.block_size for stage in ("sft", "mtp")] == [1, 8]
     assert len(commands_of("two_stages")) == 1  # repeated, it passes over the first
+
+
+def test_the_curves_of_a_run_are_plotted(run, monkeypatch, capsys):
+    tuned = quick(f"model.path={run}", "trainer.max_steps=1", "data.validation=0.1", "out=run")
+    printed_by(monkeypatch, capsys, "plot_validation", tuned, "out")
+    with Path("out/validation.csv").open() as file:
+        first, last = csv.DictReader(file)
+    assert (first["start_agreement"], last["step"]) == ("1", "1") and "original" in Path(
+        "out/validation.svg"
+    ).read_text()
 
 
 def test_the_training_benchmark(monkeypatch, capsys):

@@ -26,7 +26,7 @@ def export(folder, path, block_type):
     return path
 
 
-@pytest.mark.parametrize("form", ["bonsai-fp16", "bonsai-bf16-untied-sharded"])
+@pytest.mark.parametrize("form", ["bonsai-fp16-with-noise", "bonsai-bf16-untied-sharded"])
 def test_q4_0_holds_every_weight_exactly(tmp_path, form):
     oracle = TERNARY_FORMS[form](tmp_path / "source")
     reader = gguf.GGUFReader(export(tmp_path / "source", tmp_path / "model.gguf", "q4_0"))
@@ -44,7 +44,7 @@ def test_q2_0_blocks_have_the_documented_bytes():
 
 
 def test_qwens_tokenizer_is_recognised(tmp_path):
-    TERNARY_FORMS["bonsai-fp16"](tmp_path / "source")
+    TERNARY_FORMS["bonsai-fp16-with-noise"](tmp_path / "source")
     learned = json.loads((tmp_path / "source/tokenizer.json").read_text())["model"]
     Qwen2Tokenizer(vocab=learned["vocab"], merges=list(map(tuple, learned["merges"]))).save_pretrained(
         tmp_path / "source"
@@ -61,7 +61,7 @@ def test_bitnet_is_refused_and_leaves_no_file(tmp_path):
 
 
 @pytest.mark.parametrize("block_type", ["q2_0", "q4_0"])
-@pytest.mark.parametrize("form", ["bonsai-fp16", "bonsai-bf16-untied-sharded", "llama-groups-of-64"])
+@pytest.mark.parametrize("form", ["bonsai-fp16-with-noise", "bonsai-bf16-untied-sharded", "llama-groups-of-64"])
 def test_llama_cpp_computes_the_engines_logits(tmp_path, form, block_type):
     llama_cpp = pytest.importorskip("llama_cpp", reason="pip install llama-cpp-python")
     TERNARY_FORMS[form](tmp_path / "source")

@@ -36,6 +36,7 @@ def as_format_2(run):
 def test_a_run_whose_starting_model_was_replaced_is_refused(change, old):
     bonsai(Path("start"))
     options = "model.path=start", "objective=distill", "objective.regenerate=0", "out=run"
+    options += (f"data.path={Path.cwd()}/records.jsonl",)
     interrupted(*options)
     if old:
         as_format_2(RUN)
