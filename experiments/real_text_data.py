@@ -7,7 +7,7 @@ import json
 import random
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from omegaconf import OmegaConf
@@ -53,7 +53,7 @@ def training_sets(data: Path) -> Iterator[tuple[str, int, list[Turn]]]:
     yield "MBPP", 1, list(zip(problems, programs, strict=True))
 
 
-def main(data: Path, out: Path) -> None:
+def likeness_to_tests(data: Path) -> Callable[[Turn], bool]:
     tests = [(record, key) for name, key in TESTS.items() for record in read_records(local_file(data, name))]
     tested_runs = set().union(*(runs_of_words(record[key]) for record, key in tests))
     tested_functions = {record.get("entry_point") for record, _ in tests}
@@ -64,7 +64,11 @@ def main(data: Path, out: Path) -> None:
             runs_of_words(text) & tested_runs for text in (*turn, unframed)
         )
 
-    conversations = []
+    return resembles_a_test
+
+
+def main(data: Path, out: Path) -> None:
+    conversations, resembles_a_test = [], likeness_to_tests(data)
     for name, length, turns in training_sets(data):
         kept = [turn for turn in turns if not resembles_a_test(turn)]
         print(f"{name}: {len(kept):,} of {len(turns):,} are kept")

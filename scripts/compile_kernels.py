@@ -1,6 +1,6 @@
 """Compile a model's kernels for a card that is not here, and check them against its shared memory.
 
-python scripts/compile_kernels.py CARD [OVERRIDE...], with the overrides of bitmtp-bench
+python scripts/compile_kernels.py CARD [--tree] [OVERRIDE...], with the overrides of bitmtp-bench
 """
 
 import sys
@@ -16,9 +16,10 @@ from omegaconf import OmegaConf
 from triton.backends.compiler import GPUTarget
 
 from bitmtp import Engine
+from bitmtp.benchmark.random_weights import with_random_drafter
 from bitmtp.benchmark.steps import DRAFTING
 from bitmtp.engine.modes import MODES, Mode
-from bitmtp.engine.passes import make_pass, make_rules
+from bitmtp.engine.passes import make_pass, make_rules, make_tree_pass
 from bitmtp.engine.runtime import Runtime
 from bitmtp.engine.sampling import GREEDY, Sampling
 from bitmtp.models.architecture import Architecture
@@ -29,11 +30,12 @@ from bitmtp.quant.packing import PackedMatrix, Weight
 
 # Generation, multiprocessors, and the KiB of shared memory that one program may have.
 CARDS = {"rtx3090": (86, 82, 99), "orin-nx": (87, 8, 163), "rtx4090": (89, 128, 99), "h100": (90, 132, 227)}
+WITH_TREE = "--tree"
 WIDTHS = [MODES["ar"], *(Mode(name="fused", lookahead=None, rows=rows) for rows in (16, 32, 64))]
 
 
 def hollow_model(settings: ModelSettings) -> Model:
-    """Its weights are never read."""
+    """All its weights are zero."""
     architecture = Architecture.from_dict(settings.shape)
     scheme = new_quantization(architecture, settings)
     scale_dtype = getattr(torch, scheme.scale_dtype)
@@ -42,9 +44,9 @@ def hollow_model(settings: ModelSettings) -> Model:
         for name, shape in architecture.shapes().items():
             if scheme.covers(name):
                 [codes], [scales] = Packed(scheme).parts(name, shape).values()
-                yield name, PackedMatrix(torch.empty(codes, dtype=torch.int8), torch.empty(scales, dtype=scale_dtype))
+                yield name, PackedMatrix(torch.zeros(codes, dtype=torch.int8), torch.zeros(scales, dtype=scale_dtype))
             else:
-                yield name, torch.empty(shape, dtype=torch.bfloat16)
+                yield name, torch.zeros(shape, dtype=torch.bfloat16)
 
     return Model(architecture, scheme, DRAFTING, (), None, weights)
 
@@ -68,6 +70,7 @@ def main(card: str, *overrides: str) -> None:
         patch.object(triton.JITFunction, "__getitem__", compile_only),
         patch.object(torch.cuda, "get_device_properties", return_value=gpu),
     ):
+        model = with_random_drafter(model, torch.device("cpu")) if WITH_TREE in sys.argv else model
         engine = Engine(model, device="cpu", dtype=config.dtype or "bfloat16", kernels="triton")
         decoder = engine.decoder(1)
         engine.logits([0])
@@ -75,6 +78,16 @@ def main(card: str, *overrides: str) -> None:
             sampled = (Sampling(temperature=1, top_k=2, top_p=0.5) if mode.rows == 16 else GREEDY).stages
             rules = make_rules(mode, DRAFTING)
             make_pass(engine.transformer, decoder.cache, decoder.batch, rules, sampled, Runtime(graphs=False))()
+        if model.drafter:
+            make_tree_pass(
+                engine.transformer,
+                engine.drafter,
+                decoder.cache,
+                decoder.batch,
+                16,
+                GREEDY.stages,
+                Runtime(graphs=False),
+            )()
 
     largest = max(compiled, key=lambda kernel: kernel.metadata.shared)
     size = largest.metadata.shared / 1024
@@ -83,4 +96,4 @@ def main(card: str, *overrides: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*(argument for argument in sys.argv[1:] if argument != WITH_TREE))

@@ -83,6 +83,18 @@ def run(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def drafter_run(run, tmp_path_factory):
+    """A drafter for that model, which is right only some of the time."""
+    from tests.helpers import DRAFTER, train
+
+    folder = tmp_path_factory.mktemp("drafter")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        options = "data.limit=80", "data.validation=0.1", "trainer.max_steps=40", "trainer.batch_size=6"
+        return train(f"model.path={run}", *DRAFTER, *options, f"out={folder / 'run'}")
+
+
+@pytest.fixture(scope="session")
 def smollm2():
     from bitmtp import BitMTPError
     from bitmtp.models.source import locate

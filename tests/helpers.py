@@ -18,6 +18,10 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"  # where Triton kernels run: the CPU interprets them
 DEVICES = ["cpu", "cuda"] if ON_GPU else ["cpu"]
 HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter has no bfloat16 arithmetic
+DRAFTER = (
+    "objective=drafter", "objective.regenerate=48", "objective.drafter.layers=2", "objective.drafter.drafts=6",
+    "objective.drafter.blocks=12",
+)  # fmt: skip
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 

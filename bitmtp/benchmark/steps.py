@@ -19,6 +19,8 @@ DRAFTING = Drafting(block_size=8, mask_token_id=0)  # any model is timed in ever
 CASES = [
     *MODES.values(),
     *(Mode(name="fused, no backoff", lookahead=None, rows=n, backoff=False) for n in (8, 16, 32, 64)),
+    *(Mode(name="tree, no backoff", source="drafter", rows=n, backoff=False) for n in (16, 32)),
+    Mode(name="lookup, no backoff", source="copies", backoff=False),
 ]
 COPIED_BYTES = 1 << 28  # more than caches hold
 
@@ -53,7 +55,9 @@ def time_steps(engine: Engine, workload: Workload) -> Iterator[Timing]:
         step = sum(out.decode_seconds for out in outs) / max(out.passes for out in outs)
         return step, outs[0].prefill_seconds, sum(out.decoded for out in outs) / sum(out.passes for out in outs)
 
-    modes = [engine.mode(case, batch_size) for case in CASES if case.lossless or not sampling.temperature]
+    cases = [case for case in CASES if case.source == "masks" or engine.can_verify_trees]
+    cases = [case for case in cases if case.source != "drafter" or engine.drafter]
+    modes = [engine.mode(case, batch_size) for case in cases if case.lossless or not sampling.temperature]
     _, *rounds = [[time(mode) for mode in modes] for _ in range(repeats + 1)]  # in turn, so that drift hits all alike
     for mode, *runs in zip(modes, *rounds, strict=True):
         yield Timing(mode.name, mode.width(engine.model.block_size), *map(median, zip(*runs, strict=True)))
@@ -64,7 +68,10 @@ def bytes_a_step(engine: Engine, workload: Workload) -> int:
     transformer = engine.transformer
     head = transformer.screen if transformer.screen and not workload.sampling.temperature else transformer.head
     slots = workload.batch_size * (workload.context + workload.new_tokens // 2)
-    return _bytes([transformer.layers, head]) + slots * transformer.new_cache(1, 1).layers.nbytes
+    return (
+        _bytes([transformer.layers, head])
+        + slots * transformer.new_cache(1, 1).layers[: len(transformer.layers)].nbytes
+    )
 
 
 def bandwidth(device: torch.device) -> float:

@@ -32,6 +32,7 @@ class BenchSettings(EngineSettings):
 
 
 def run(settings: BenchSettings) -> None:
+    from bitmtp.benchmark.random_weights import with_random_drafter
     from bitmtp.benchmark.steps import DRAFTING, Workload
     from bitmtp.devices import describe_device, pick_device
     from bitmtp.engine.engine import Engine
@@ -47,10 +48,11 @@ def run(settings: BenchSettings) -> None:
         f"{describe_device(device)}; batch {settings.batch_size}, {settings.context} tokens of context",
         flush=True,
     )
-    engine = Engine(model, None, device, settings.dtype, runtime=settings.runtime)
+    drafted = model if model.drafter or not model.architecture.group_sizes() else with_random_drafter(model, device)
+    engine = Engine(drafted, None, device, settings.dtype, runtime=settings.runtime)
     plain = _print_steps(engine, workload)
     if settings.cold_start:
-        _print_cold_start(engine, checkpoint, workload, chosen.weights)
+        _print_cold_start(engine, model, checkpoint, workload, chosen.weights)
     del engine  # leaves its memory to the baseline
     times = {"BitMTP": (plain.step_seconds, plain.prefill_seconds)}
     if settings.baseline:
@@ -94,11 +96,13 @@ def _print_steps(engine: "Engine", workload: "Workload") -> "Timing":
     return timings[0]
 
 
-def _print_cold_start(engine: "Engine", checkpoint: "Checkpoint | None", workload: "Workload", weights: str) -> None:
+def _print_cold_start(
+    engine: "Engine", model: "Model", checkpoint: "Checkpoint | None", workload: "Workload", weights: str
+) -> None:
     from bitmtp.models.chat import Chat
     from bitmtp.models.checkpoint import save_model
 
-    model, sampling = engine.model, workload.sampling.model_dump()
+    sampling = workload.sampling.model_dump()
     prompt = workload.prompts(model.architecture)[0]
     options = {"device": str(engine.device), "dtype": engine.dtype, "runtime": engine.runtime, "weights": weights}
     with TemporaryDirectory() as scratch:

@@ -64,6 +64,18 @@ def conversation(record: Record, columns: Columns) -> Conversation:
     return Conversation(messages, [_as_function(tool) for tool in described] or None)
 
 
+def with_some_reply(record: Record, columns: Columns) -> Record:
+    """For a drafter, which needs only prompts: a record that ends without a reply gains one, to be written anew."""
+    names = {_plain(key): key for key, value in record.items() if value is not None}
+    for name in [_plain(columns.messages)] if columns.messages else CHATS:
+        if name in names and isinstance(turns := _parsed(record[names[name]]), list):
+            ends_open = bool(turns) and _message(turns[-1])["role"] != "assistant"
+            return record | {names[name]: [*turns, *[{"role": "assistant", "content": "?"}] * ends_open]}
+    pairs = [(_plain(columns.prompt), _plain(columns.reply))] if columns.prompt else EXCHANGES
+    asked = [pair for pair in pairs if pair[0] in names]
+    return record if not asked or any(reply in names for _, reply in asked) else record | {asked[0][1]: "?"}
+
+
 def _turns(fields: Record, columns: Columns) -> list[Any]:
     chats: tuple[str, ...] = CHATS
     exchanges: tuple[tuple[str, str], ...] = EXCHANGES

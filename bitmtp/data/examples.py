@@ -12,7 +12,7 @@ import xxhash
 from tqdm import tqdm
 
 from bitmtp.data.cache import SCHEMA, Examples, Notes, cache_key, cached
-from bitmtp.data.conversations import Unusable, conversation
+from bitmtp.data.conversations import Unusable, conversation, with_some_reply
 from bitmtp.data.formats import Record
 from bitmtp.data.records import Records
 from bitmtp.data.settings import Columns
@@ -28,11 +28,11 @@ Batch = list[tuple[int, Record]]
 Encoded = tuple[pa.RecordBatch, list[tuple[int, str]]]  # the usable examples, and the others' numbers and faults
 
 
-def tokenize(records: Records, chat: Chat, max_length: int) -> Examples:
+def tokenize(records: Records, chat: Chat, max_length: int, only_prompts: bool = False) -> Examples:
     """The usable examples. The others are counted and reported."""
     corpus = records.corpus
-    key = cache_key(records.version, corpus.columns, records.sample, chat.fingerprint(), max_length)
-    examples, faults = cached(key, partial(_batches, records, Encoder(chat, corpus.columns, max_length)))
+    key = cache_key(records.version, corpus.columns, records.sample, chat.fingerprint(), max_length, only_prompts)
+    examples, faults = cached(key, partial(_batches, records, Encoder(chat, corpus.columns, max_length, only_prompts)))
     report = "; ".join(f"{count:,} {fault} (first: {records.unit} {first})" for fault, (count, first) in faults.items())
     if examples is None:
         found = f": {report}. The first has the columns {list(next(iter(records))[1])}" if faults else ""
@@ -53,8 +53,8 @@ def texts(records: Records) -> Iterator[str]:
 
 
 class Encoder:
-    def __init__(self, chat: Chat, columns: Columns, max_length: int) -> None:
-        self.chat, self.columns, self.max_length = chat, columns, max_length
+    def __init__(self, chat: Chat, columns: Columns, max_length: int, only_prompts: bool) -> None:
+        self.chat, self.columns, self.max_length, self.only_prompts = chat, columns, max_length, only_prompts
         self.knows_tools = "tool_calls" in str(chat.tokenizer.chat_template)
 
     def __call__(self, batch: Batch) -> Encoded:
@@ -67,7 +67,7 @@ class Encoder:
         return pa.RecordBatch.from_pylist(examples, SCHEMA), faults
 
     def _example(self, record: Record) -> Record:
-        found = conversation(record, self.columns)
+        found = conversation(with_some_reply(record, self.columns) if self.only_prompts else record, self.columns)
         messages, tools = found if self.knows_tools else found.with_tools_as_text()
         too_long = Unusable(f"longer than {self.max_length} tokens")  # cut short, it would teach not to end a turn
         try:

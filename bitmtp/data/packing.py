@@ -2,7 +2,7 @@
 
 import heapq
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,14 @@ from bitmtp.data.rows import IGNORED, ExampleRows
 
 TILE = 128  # rows and keys that block-sparse attention visits or skips together
 ROW_MULTIPLE = 16  # sequence lengths that suit dense attention
+
+
+class HasSize(Protocol):
+    @property
+    def size(self) -> int: ...
+
+
+Example = TypeVar("Example", bound=HasSize)
 
 
 class Sequences(NamedTuple):
@@ -45,13 +53,13 @@ class Packing:
     sparse: bool  # whether attention skips what a row cannot see
     block_size: int
 
-    def share_out(self, examples: list[ExampleRows], ranks: int) -> list[list[ExampleRows]]:
+    def share_out(self, examples: list[Example], ranks: int) -> list[list[Example]]:
         """Groups of nearly equal size, as few as fit, and equally many for each rank. Some may be empty."""
         examples = sorted(examples, key=lambda rows: -rows.size)
         needed = sum(min(rows.size, self.most_rows) for rows in examples) / self.most_rows
         count = int(np.ceil(needed / ranks)) * ranks
         while True:
-            groups: list[list[ExampleRows]] = [[] for _ in range(count)]
+            groups: list[list[Example]] = [[] for _ in range(count)]
             loads = [(0, index) for index in range(count)]
             for rows in examples:
                 load, index = loads[0]
@@ -62,8 +70,8 @@ class Packing:
             count += ranks
 
     def pack(self, examples: list[ExampleRows]) -> MicroBatch:
-        sequences, slots = self._lay_out(examples)
-        text, text_slots = self._lay_out([rows.without_blocks() for rows in examples])
+        sequences, slots = self.lay_out(examples)
+        text, text_slots = self.lay_out([rows.without_blocks() for rows in examples])
         rows = ExampleRows.join(examples)
         depths = rows.positions - rows.parents
 
@@ -86,7 +94,7 @@ class Packing:
 
         return MicroBatch(sequences, text, next_tokens(), drafts())
 
-    def _lay_out(self, examples: list[ExampleRows]) -> tuple[Sequences, np.ndarray]:
+    def lay_out(self, examples: list[ExampleRows]) -> tuple[Sequences, np.ndarray]:
         """Also gives each row's place in the flattened sequences.
 
         Dense attention pays for a whole sequence, so its sequences are only as long as the longest example.

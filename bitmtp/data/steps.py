@@ -1,14 +1,13 @@
 """The data of each optimiser step."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from datasets import Dataset
 
-from bitmtp.data.packing import MicroBatch, Packing
+from bitmtp.data.packing import Packing
 from bitmtp.data.rows import ExampleRows, draw_anchors, example_rows
 from bitmtp.models.model import Drafting
 
@@ -16,7 +15,7 @@ IDLE = ExampleRows(*np.zeros((5, 1), dtype=np.int64))  # of no weight, for a ran
 
 
 class StepData(NamedTuple):
-    micro_batches: list[MicroBatch]  # this rank's
+    micro_batches: list[Any]  # this rank's
     rows: int  # over all ranks, without padding
     targets: int  # over all ranks: what the summed loss is divided by
 
@@ -33,15 +32,22 @@ class Steps:
     seed: int
     rank: int = 0
     ranks: int = 1
+    in_order: bool = False  # for validation: each example once
+
+    def __len__(self) -> int:
+        """The steps of one pass over the examples."""
+        return -(-len(self.examples) // self.batch_size)
 
     def __getitem__(self, step: int) -> StepData:
         count = len(self.examples)
         draws = range(step * self.batch_size, (step + 1) * self.batch_size)
-        indices = [int(_shuffled(count, self.seed, draw // count)[draw % count]) for draw in draws]
-        return self._lay_out(indices, step)
+        if self.in_order:
+            indices = [draw for draw in draws if draw < count]
+        else:
+            indices = [int(_shuffled(count, self.seed, draw // count)[draw % count]) for draw in draws]
+        return self.lay_out(self.examples[indices], np.random.default_rng([self.seed, step, 1]))
 
-    def _lay_out(self, indices: Sequence[int], step: int) -> StepData:
-        batch, rng = self.examples[indices], np.random.default_rng([self.seed, step, 1])
+    def lay_out(self, batch: dict[str, Any], rng: np.random.Generator) -> StepData:
         examples = []
         for ids, in_reply in zip(batch["ids"], batch["in_reply"], strict=True):
             anchors = np.empty(0, dtype=np.int64)
@@ -51,16 +57,6 @@ class Steps:
         groups = self.packing.share_out(examples, self.ranks)[self.rank :: self.ranks]
         weights = np.concatenate([rows.weights for rows in examples])
         return StepData([self.packing.pack(group or [IDLE]) for group in groups], len(weights), int(weights.sum()))
-
-
-class Once(Steps):
-    """Each example once, in order: for validation."""
-
-    def __len__(self) -> int:
-        return -(-len(self.examples) // self.batch_size)
-
-    def __getitem__(self, step: int) -> StepData:
-        return self._lay_out(range(len(self.examples))[step * self.batch_size :][: self.batch_size], step)
 
 
 @lru_cache(maxsize=2)

@@ -1,5 +1,8 @@
 """When drafts keep failing, wide passes only cost time. A request then decodes plainly for a while."""
 
+from bitmtp.engine.modes import Source
+
+NARROW_PRICES = {"masks": 0.25, "drafter": 0.4, "copies": 0.12}  # in tokens, roughly, of up to 16 rows on a GPU
 MOST_CREDIT, FIRST_CREDIT, CREDIT_AFTER_REST = 8.0, 4.0, 0.5
 SHORTEST_REST, LONGEST_REST = 16, 64  # passes
 CPU_OVERHEAD = 8  # the rows that cost a CPU as much as the rest of a pass
@@ -8,10 +11,10 @@ CPU_OVERHEAD = 8  # the rows that cost a CPU as much as the rest of a pass
 class Backoff:
     """Counts tokens, not seconds, so that a request takes the same passes every time."""
 
-    def __init__(self, rows: int, sequences: int, on_gpu: bool) -> None:
+    def __init__(self, rows: int, sequences: int, on_gpu: bool, source: Source = "masks") -> None:
         """`rows` are those of a wide pass, over all its sequences. Its price is what it costs over a plain one."""
         if on_gpu:
-            self._price = 0.25 if rows <= 16 else 0.5  # in tokens, roughly
+            self._price = NARROW_PRICES[source] if rows <= 16 else 0.5
         else:
             self._price = (rows - sequences) / (CPU_OVERHEAD + sequences)
         self._credit, self._rest, self._next_rest = FIRST_CREDIT, 0, SHORTEST_REST

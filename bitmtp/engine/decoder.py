@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bitmtp.engine.drafter import DraftModel
 from bitmtp.engine.graph import Graph
-from bitmtp.engine.modes import Mode
-from bitmtp.engine.passes import STANDING_STILL, Batch, make_pass, make_rules, read_outcomes
+from bitmtp.engine.modes import Mode, Source
+from bitmtp.engine.passes import STANDING_STILL, Batch, make_pass, make_rules, make_tree_pass, read_outcomes
 from bitmtp.engine.runtime import Runtime
 from bitmtp.engine.sampling import Sampling
 from bitmtp.engine.state import Outcome
-from bitmtp.engine.transformer import Cache, Transformer
-from bitmtp.kernels.operands import Rows
+from bitmtp.engine.transformer import Stream, Transformer
+from bitmtp.kernels.operands import Cache, Rows
 from bitmtp.models.model import Drafting
 
 PREFILL_ROWS = (128, 256, 512)  # a graph for each: a replay with rows to spare is quicker than launching fewer
@@ -28,17 +29,24 @@ Launch = Callable[[list[int]], Wait]  # starts a pass over the busy places
 
 def prefill_chunk(
     transformer: Transformer, cache: Cache, prompt: Tensor, slots: Tensor, place: Tensor, count: int
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Rows, Stream]:
     slots = slots[:, :count]
-    return transformer.forward(Rows(prompt[slots], slots, slots, slots, place), cache, prefill=True)
+    rows = Rows(prompt[slots], slots, slots, slots, place)
+    return rows, transformer.forward(rows, cache, prefill=True)
 
 
 class Decoder:
     def __init__(
-        self, transformer: Transformer, drafting: Drafting | None, places: int, capacity: int, runtime: Runtime
+        self,
+        transformer: Transformer,
+        drafting: Drafting | None,
+        places: int,
+        capacity: int,
+        runtime: Runtime,
+        drafter: DraftModel | None = None,
     ) -> None:
         """`capacity` counts slots: a sequence's tokens, and SPARE_SLOTS after them."""
-        self.transformer, self.drafting, self.runtime = transformer, drafting, runtime
+        self.transformer, self.drafting, self.drafter, self.runtime = transformer, drafting, drafter, runtime
         self.places, self.capacity, self.device = places, capacity, transformer.device
         self.batch = Batch.idle(
             places, drafting, self.device, self.device if runtime.device_step else torch.device("cpu")
@@ -56,20 +64,31 @@ class Decoder:
         if key not in self._launches:
             for place in range(size):
                 self.release(place)
-            rules = make_rules(mode, self.drafting)
-            make = partial(
-                make_pass, self.transformer, self.cache, rules=rules, stages=sampling.stages, runtime=self.runtime
-            )
+            if mode.source == "masks":
+                make = partial(make_pass, self.transformer, self.cache, rules=make_rules(mode, self.drafting))
+            else:
+                drafter = self.drafter if mode.source == "drafter" else None
+                make = partial(make_tree_pass, self.transformer, drafter, self.cache, width=mode.width(1))
+            make = partial(make, stages=sampling.stages, runtime=self.runtime)
             on_device = _on_gpu if self.device.type == "cuda" else _on_cpu
             self._launches[key] = on_device(make, self.batch.select(slice(size)))
             if len(self._launches) > MOST_GRAPHS:
                 del self._launches[next(iter(self._launches))]
         return self._launches[key]
 
-    def prefill(self, place: int, prompt: Sequence[int], limit: int, sampling: Sampling, seed: int) -> None:
+    def prefill(
+        self, place: int, prompt: Sequence[int], limit: int, sampling: Sampling, seed: int, source: Source = "masks"
+    ) -> None:
         """Start a sequence. Its last token stays pending, so that every new token comes from a decoding pass."""
-        for _ in self._forward(place, prompt[:-1]):
-            pass
+        drafter = self.drafter if source == "drafter" else None
+        if drafter:
+            self.cache.contexts[place] = 0  # a prompt of one token has none
+        for first, (rows, stream) in self._forward(place, prompt, len(prompt) - 1):
+            if drafter:
+                contexts = drafter.read(stream.taps, self.transformer.head_input(stream), rows, self.cache, True)
+                self.cache.contexts[place] = contexts[: len(prompt) - 1 - first][-1]
+        if source != "masks":
+            self.cache.tokens[place, : len(prompt)] = self._prompt[: len(prompt)]
         _fill(self.batch.state, place, cached=len(prompt) - 1, length=len(prompt), drafts=0, limit=limit)
         self.batch.chain.token[place, 0].fill_(prompt[-1])
         if sampling.temperature:
@@ -83,18 +102,19 @@ class Decoder:
 
     def logits(self, token_ids: Sequence[int], start: int = 0) -> Iterator[Tensor]:
         """Causal logits from position `start` on, a chunk at a time."""
-        for first, (hidden, update) in self._forward(0, token_ids):
+        for first, (_, (hidden, update, _)) in self._forward(0, token_ids, len(token_ids)):
             wanted = slice(max(start - first, 0), len(token_ids) - first)
             if len(hidden[wanted]):
-                yield self.transformer.logits(hidden[wanted], update[:, wanted].contiguous(), prefill=True)
+                part = Stream(hidden[wanted], update[:, wanted].contiguous(), [])
+                yield self.transformer.logits(self.transformer.head_input(part), prefill=True)
 
-    def _forward(self, place: int, token_ids: Sequence[int]) -> Iterator[tuple[int, Any]]:
-        """Cache the tokens, yielding each chunk's first position and output."""
+    def _forward(self, place: int, token_ids: Sequence[int], length: int) -> Iterator[tuple[int, Any]]:
+        """Cache the first `length` tokens, yielding each chunk's first position and output."""
         self._prompt[: len(token_ids)] = torch.tensor(token_ids, dtype=torch.int64)
         self._place.fill_(place)
-        for first in range(0, len(token_ids), PREFILL_ROWS[-1]):
+        for first in range(0, length, PREFILL_ROWS[-1]):
             torch.arange(first, first + PREFILL_ROWS[-1], out=self._slots[0])
-            count = min(len(token_ids) - first, PREFILL_ROWS[-1])
+            count = min(length - first, PREFILL_ROWS[-1])
             graph = next((graph for rows, graph in self._prefill_graphs.items() if rows >= count), None)
             yield first, graph() if graph else self._prefill_chunk(count)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from bitmtp.devices import pick_device
 from bitmtp.engine.decoder import SPARE_SLOTS, Decoder
+from bitmtp.engine.drafter import DraftModel
 from bitmtp.engine.modes import MODES, Mode, default_rows
 from bitmtp.engine.output import Generation, Transcript
 from bitmtp.engine.prompts import Prompt, checked_ids, encode_prompt
@@ -33,6 +34,7 @@ from bitmtp.schema import checked, require_choice
 
 Kernels = Literal["reference", "numba", "triton"]
 CACHE_STEP = 1024  # slots; the cache grows with the longest request, not with the model's context
+MAX_LOOKUP_BATCH = 64  # by default; in a larger batch, extra rows cost more than copies gain
 MOST_ROWS = 4096  # in a pass, over all its sequences: kernels index logits with 32 bits
 
 
@@ -79,6 +81,7 @@ class Engine:
         self._decoder: Decoder | None = None
         operations = import_module(f"bitmtp.kernels.{kernels}")
         self.transformer = Transformer(model, operations, self.device, getattr(torch, self.dtype))
+        self.drafter = DraftModel(model.drafter, self.transformer) if model.drafter else None
 
     @classmethod
     def from_pretrained(
@@ -185,20 +188,24 @@ class Engine:
     def mode(self, decode: str | Mode | None, batch_size: int = 1) -> Mode:
         """The named mode, or the fastest lossless one that this model supports, with its row budget filled in."""
         if decode is None:
-            decode = "fused" if self.model.drafting else "ar"
+            decode = self._default_mode(batch_size)
         mode = decode if isinstance(decode, Mode) else MODES.get(decode)
         if mode is None:
             raise BitMTPError(f"decode must be one of {', '.join(MODES)}, not {decode!r}")
-        if mode.drafts and self.model.drafting is None:
-            training = (
-                ", or train it with objective=distill" if self.model.quantization else ""
-            )  # it would round floats
-            raise BitMTPError(
-                f"decode={mode.name} needs drafts, and this model was not trained to make them: use decode=ar{training}"
+        has_drafts = {"masks": self.model.drafting, "drafter": self.drafter, "copies": True}[mode.source]
+        if mode.drafts and not has_drafts:
+            lack = "has no drafter" if mode.source == "drafter" else "was not trained to make them"
+            way = (
+                "decode=tree"
+                if self.drafter
+                else "decode=lookup, or train a drafter for decode=tree with objective=drafter"
             )
+            raise BitMTPError(f"decode={mode.name} needs drafts, and this model {lack}: use {way}")
+        if mode.source != "masks" and not self.can_verify_trees:
+            raise BitMTPError(f"decode={mode.name} needs runtime.device_step and runtime.width_kernels")
         if mode.looks_ahead and mode.rows is None:
             batch = batch_size if mode.lossless else 1  # a lossy mode's tokens depend on its rows
-            rows = default_rows(self.device.type == "cuda", self.model.architecture.parameters, batch)
+            rows = default_rows(self.device.type == "cuda", self.model.architecture.parameters, batch, mode.source)
             return mode.model_copy(update={"rows": rows})
         return mode
 
@@ -212,8 +219,19 @@ class Engine:
         if self._decoder is None or self._decoder.capacity < slots or self._decoder.places < places:
             self._decoder = None  # free the old cache first
             capacity = -(-slots // CACHE_STEP) * CACHE_STEP
-            self._decoder = Decoder(self.transformer, self.model.drafting, places, capacity, self.runtime)
+            self._decoder = Decoder(self.transformer, self.model.drafting, places, capacity, self.runtime, self.drafter)
         return self._decoder
+
+    @property
+    def can_verify_trees(self) -> bool:
+        return self.runtime.device_step and self.runtime.width_kernels
+
+    def _default_mode(self, batch_size: int) -> str:
+        if self.drafter and self.can_verify_trees:
+            return "tree"
+        if self.model.drafting:
+            return "fused"
+        return "lookup" if self.can_verify_trees and batch_size <= MAX_LOOKUP_BATCH else "ar"
 
     def _job(self, index: int, request: Request, sampling: Sampling) -> Job:
         prompt, max_new_tokens, stop, seed = request
@@ -236,7 +254,7 @@ class Engine:
         size = min(_whole_number("batch_size", batch_size, least=1), max(len(real), 1))
         mode = self.mode(decode, size)
         if sampling.temperature and not mode.lossless:
-            raise BitMTPError(f"decode={mode.name} is greedy only: to sample, use ar, spec or fused")
+            raise BitMTPError(f"decode={mode.name} is greedy only: to sample, use a lossless mode")
         if (rows := size * mode.width(self.model.block_size)) > MOST_ROWS:
             raise BitMTPError(f"batch_size {size} makes passes of {rows} rows, and the limit is {MOST_ROWS}")
 

@@ -1,15 +1,20 @@
-"""Decoding modes. Each is a few numbers that steer the one step in `step.py`."""
+"""Decoding modes. Each is a few numbers that steer the step in `step.py`, or that in `tree.py`."""
 
 import math
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from bitmtp.schema import Schema
+
+Source = Literal["masks", "drafter", "copies"]
+MAX_TREE_ROWS = 32  # a row's ancestors are the bits of one integer
 
 
 class Mode(Schema):
     name: str
-    drafts: bool = True  # whether passes carry mask blocks at all
+    drafts: bool = True  # whether passes carry drafts at all
+    source: Source = "masks"  # of the drafts: the model's own mask rows, its drafter, or copies from the text
     # Drafts more probable than this, in a run from the first, may be committed unverified.
     threshold: float | None = Field(default=None, ge=0, le=1)
     # How long that run must be, next token included. By default 3/4 of a block, as in the paper.
@@ -21,13 +26,23 @@ class Mode(Schema):
     second_choices: bool = True  # whether spare rows may try a draft's runner-up
     backoff: bool = True  # whether to decode plainly for a while when drafts keep failing
 
+    @model_validator(mode="after")
+    def _suits_its_source(self) -> Self:
+        if self.source != "masks" and (self.threshold is not None or (self.rows or 0) > MAX_TREE_ROWS):
+            raise ValueError(f"decode={self.name} takes at most {MAX_TREE_ROWS} rows, and no threshold")
+        return self
+
+    def without_drafts(self) -> "Mode":
+        """What a request falls back to while its drafts keep failing."""
+        return MODES["ar"].model_copy(update={"source": self.source})
+
     @property
     def lossless(self) -> bool:
         return self.threshold is None
 
     @property
     def looks_ahead(self) -> bool:
-        return self.drafts and self.lookahead != 0
+        return self.drafts and (self.lookahead != 0 or self.source != "masks")
 
     def shortest_trusted_run(self, block_size: int) -> int:
         return self.min_run or math.ceil(block_size * 3 / 4)
@@ -48,14 +63,18 @@ MODES = {
         Mode(name="spec"),
         Mode(name="hybrid", threshold=0.9),
         Mode(name="fused", lookahead=None),
+        Mode(name="tree", source="drafter"),
+        Mode(name="lookup", source="copies"),
     )
 }
 
 
-def default_rows(on_gpu: bool, parameters: int, batch: int) -> int:
+def default_rows(on_gpu: bool, parameters: int, batch: int, source: Source) -> int:
     """For each sequence. docs/decoding.md links the measurements behind these."""
     if not on_gpu:
         return 4 if batch > 1 else 12 if parameters < 1e7 else 8
+    if batch == 1 and source != "masks":
+        return (32 if source == "drafter" else 16) // (1 if parameters < 1e9 else 2)
     if batch == 1:
         return 32 if parameters > 6e9 else 16
     return 8 if batch <= 16 or parameters < 1e9 else 4

@@ -12,6 +12,9 @@ if TYPE_CHECKING:  # reports read commits, and need not wait for Transformers
     from bitmtp.models.chat import Chat
 
 
+LOOP_RUN = 8  # tokens
+
+
 class Commit(NamedTuple):
     """What a pass added: `accepted` of the `offered` drafts, then one token of its own, then `trusted` drafts.
 
@@ -36,6 +39,12 @@ class Generation:
     seed: int | None = None  # None if greedy
     pieces: list[str] = field(default_factory=list)  # the text that each token completed
     commits: list[Commit] = field(default_factory=list)  # one for each pass
+
+
+def loops(token_ids: list[int]) -> bool:
+    """Whether most of its runs of tokens repeat an earlier one."""
+    runs = list(zip(*(token_ids[start:] for start in range(LOOP_RUN)), strict=False))
+    return 2 * len(set(runs)) < len(runs)
 
 
 def cut_at_stop(text: str, stops: Sequence[str]) -> str:

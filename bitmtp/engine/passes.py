@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bitmtp.engine import step
+from bitmtp.engine import step, tree
+from bitmtp.engine.drafter import DraftModel
 from bitmtp.engine.graph import Graph
 from bitmtp.engine.modes import Mode
 from bitmtp.engine.runtime import Runtime
 from bitmtp.engine.sampling import Stages
-from bitmtp.engine.state import Choices, Outcome, Plan, State
-from bitmtp.engine.transformer import Cache, Transformer
+from bitmtp.engine.state import Block, BlockInputs, Choices, Outcome, Plan, Proposal, State, Tokens, Tree
+from bitmtp.engine.transformer import Transformer
 from bitmtp.kernels import reference
-from bitmtp.kernels.operands import Rows, Sampler, lanes
+from bitmtp.kernels.operands import WINDOW_STEP, Accepted, Activations, Cache, Rows, Sampler, lanes
+from bitmtp.models.drafter import CANDIDATES
 from bitmtp.models.model import Drafting, block_size_of
 
 COUNTS = len(Outcome._fields) - 1  # the fields before its tokens
@@ -68,23 +70,18 @@ def make_pass(
     """A function that advances the batch, and returns a tensor for `read_outcomes`."""
     kernels, size = transformer.kernels, len(batch.sequences)
     for_each_sequence = (kernels if runtime.device_step else reference).for_each_sequence
-    seed, temperature, top_k, top_p = batch.sampler
-    sampler = Sampler(seed, temperature, top_k if stages.top_k else None, top_p if stages.top_p else None)
     zeros = batch.state.length.new_zeros  # where the step runs
     planned = zeros(len(Plan._fields) - 1, size, rules.width)
     on_device = planned.to(transformer.device)  # a copy only if the step runs on the host
     plan = Plan._make([*planned, zeros(size)])
     tokens, slots, positions, parents, _ = on_device
     rows = Rows(tokens, slots, positions, parents, batch.sequences)
-    report = zeros(size * (COUNTS + 2 * rules.chain_lanes))  # in one piece, to reach the host in one copy
-    outcome = Outcome._make([*report[: size * COUNTS].view(COUNTS, size), report[size * COUNTS :].view(size, -1)])
+    report, outcome = _new_report(batch, 2 * rules.chain_lanes)
 
     def predict() -> Choices:
         generic = not runtime.width_kernels
-        stream = transformer.forward(rows, cache, prefill=generic)
-        scores = transformer.logits(*stream, prefill=generic, only_top=not stages.noise)
-        if stages.noise:
-            scores = kernels.perturb(scores, rows.positions, sampler)
+        head_input = transformer.head_input(transformer.forward(rows, cache, prefill=generic))
+        scores = _scores(transformer, head_input, rows, batch.sampler, stages, generic)
         tokens, confidence = (
             x.view(-1, size, rules.width) for x in kernels.top_tokens(scores, 1 + rules.second_choices)
         )
@@ -102,6 +99,81 @@ def make_pass(
     if batch.sequences.is_cuda:
         run(predict)  # compiles now, and not while a request is timed
     return partial(run, Graph(predict) if runtime.graphs else predict)
+
+
+def make_tree_rules(width: int, drafter: DraftModel | None) -> tree.TreeRules:
+    """Without a drafter, or with one row, the tree is a chain of copies."""
+    if drafter and width > 1:
+        drafts, candidates, window = drafter.config.drafts, CANDIDATES, drafter.config.window
+    else:
+        drafts, candidates, window = max(width - 1, 1), 1, 0
+    return tree.TreeRules(
+        width, drafts, candidates, window, WINDOW_STEP, lanes(width), lanes(drafts), lanes(drafts + 1)
+    )
+
+
+def make_tree_pass(
+    transformer: Transformer,
+    drafter: DraftModel | None,
+    cache: Cache,
+    batch: Batch,
+    width: int,
+    stages: Stages,
+    runtime: Runtime,
+) -> Callable[[], Tensor]:
+    """As `make_pass`, for drafts from a drafter or else from copies. One row wide, it only keeps both up to date."""
+    ops, rules, size = transformer.kernels, make_tree_rules(width, drafter), len(batch.sequences)
+    state, pending, zeros = batch.state, Tokens(batch.chain.token), batch.sequences.new_zeros
+    block, plan = Block(*zeros(len(Block._fields), size, rules.drafts)), Tree(*zeros(len(Tree._fields), size, width))
+    block_rows = Rows(block.newest, block.slots, block.slots, block.slots, batch.sequences, starts=block.starts)
+    branches = plan.ancestors if rules.candidates > 1 else None  # a chain's rows lie in their final slots
+    rows = Rows(plan.tokens, plan.slots, plan.positions, plan.positions, batch.sequences, branches)
+    certain = Proposal(zeros(size, rules.drafts), zeros(size, rules.drafts).add(1.0))
+    accepted, (report, outcome) = (
+        Accepted(zeros(size, rules.path_lanes), zeros(size)),
+        _new_report(batch, rules.path_lanes),
+    )
+    noise = batch.sampler._replace(top_k=None, top_p=None) if stages.noise else None
+
+    def propose() -> Proposal:
+        hints, matched = ops.find_copies(cache.tokens, batch.sequences, state.cached, rules.drafts)
+        if not drafter:
+            return certain._replace(tokens=hints)
+        ops.for_each_sequence(
+            tree.plan_block, rules, (state, pending, BlockInputs(matched, batch.sequences)), (block,), 1
+        )
+        return drafter.propose(block, hints, matched, block_rows, cache, noise)
+
+    def run() -> Tensor:
+        ops.for_each_sequence(tree.plan_tree, rules, (state, pending, propose() if width > 1 else certain), (plan,), 1)
+        stream = transformer.forward(rows, cache)
+        head_input = transformer.head_input(stream)
+        tokens, _ = ops.top_tokens(_scores(transformer, head_input, rows, batch.sampler, stages, False), 1)
+        contexts = drafter.read(stream.taps, head_input, rows, cache, prefill=False) if drafter else None
+        given = state, pending, plan, Tokens(tokens.view(size, width))
+        ops.for_each_sequence(tree.accept_path, rules, given, (state, pending, accepted, outcome), 1)
+        ops.commit(cache, rows, accepted, outcome.tokens, contexts)
+        return report
+
+    if batch.sequences.is_cuda and not runtime.graphs:
+        run()  # compiles now, and not while a request is timed
+    return Graph(run) if runtime.graphs else run
+
+
+def _scores(
+    transformer: Transformer, x: Activations, rows: Rows, sampler: Sampler, stages: Stages, generic: bool
+) -> Tensor:
+    """Each row's top score is the token that it gives."""
+    logits = transformer.logits(x, prefill=generic, only_top=not stages.noise)
+    cuts = {"top_k": sampler.top_k if stages.top_k else None, "top_p": sampler.top_p if stages.top_p else None}
+    return transformer.kernels.perturb(logits, rows.positions, sampler._replace(**cuts)) if stages.noise else logits
+
+
+def _new_report(batch: Batch, tokens: int) -> tuple[Tensor, Outcome]:
+    """The outcomes are views of one tensor, to reach the host in one copy."""
+    size = len(batch.sequences)
+    report = batch.state.length.new_zeros(size * (COUNTS + tokens))
+    return report, Outcome._make([*report[: size * COUNTS].view(COUNTS, size), report[size * COUNTS :].view(size, -1)])
 
 
 def read_outcomes(report: Tensor, size: int) -> Iterator[Outcome]:

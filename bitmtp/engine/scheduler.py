@@ -9,7 +9,7 @@ from time import perf_counter
 from bitmtp.devices import clock
 from bitmtp.engine.backoff import Backoff
 from bitmtp.engine.decoder import Decoder, Wait
-from bitmtp.engine.modes import MODES, Mode
+from bitmtp.engine.modes import Mode
 from bitmtp.engine.output import Transcript
 from bitmtp.engine.sampling import Sampling
 
@@ -31,7 +31,7 @@ def serve(
     """After each pass, the jobs that it advanced, each with its new text. A pass has `rows` over `size` places."""
     wide = decoder.prepare(mode, sampling, size)
     may_rest = mode.looks_ahead and mode.backoff and mode.lossless
-    plain = decoder.prepare(MODES["ar"], sampling, size) if may_rest else wide
+    plain = decoder.prepare(mode.without_drafts(), sampling, size) if may_rest else wide
     # With two passes queued, the GPU runs one while the host reads the other.
     in_flight = 2 if decoder.runtime.graphs and decoder.runtime.device_step else 1
     queued: deque[tuple[Wait, bool, dict[int, Job]]] = deque()
@@ -43,9 +43,9 @@ def serve(
     while waiting or busy:
         while waiting and free:
             place, job = free.pop(), waiting.popleft()
-            seconds = _start(decoder, place, job, sampling)
+            seconds = _start(decoder, place, job, sampling, mode)
             counted = counted + seconds if busy else job.started + seconds
-            busy[place], backoffs[place] = job, Backoff(rows, size, decoder.device.type == "cuda")
+            busy[place], backoffs[place] = job, Backoff(rows, size, decoder.device.type == "cuda", mode.source)
         while len(queued) < in_flight:
             is_wide = 2 * sum(backoffs[place].resting for place in busy) <= len(busy)
             queued.append(((wide if is_wide else plain)(sorted(busy)), is_wide, busy.copy()))
@@ -70,11 +70,11 @@ def serve(
             yield advanced
 
 
-def _start(decoder: Decoder, place: int, job: Job, sampling: Sampling) -> float:
+def _start(decoder: Decoder, place: int, job: Job, sampling: Sampling, mode: Mode) -> float:
     """Prefill, and return the seconds that it took."""
     generation = job.transcript.generation
     key = random.Random(generation.seed).getrandbits(63) if sampling.temperature else 0  # near seeds lie far apart
     job.started = clock(decoder.device)
-    decoder.prefill(place, job.prompt, job.limit, sampling, key)
+    decoder.prefill(place, job.prompt, job.limit, sampling, key, mode.source)
     generation.prefill_seconds = clock(decoder.device) - job.started
     return generation.prefill_seconds

@@ -42,3 +42,39 @@ class Outcome(NamedTuple):
     offered: Field
     accepted: Field
     tokens: Field  # the accepted drafts, the next token, the trusted drafts, then scratch
+
+
+class Tokens(NamedTuple):
+    token: Field
+
+
+class BlockInputs(NamedTuple):
+    matched: Field  # how many tokens of the text's end its copy hints follow
+    sequence: Field
+
+
+class Block(NamedTuple):
+    """A drafter's rows."""
+
+    newest: Field  # the pending token
+    slots: Field
+    starts: Field  # of the sliding window
+    kinds: Field  # which learned vector a row starts from: by the length of the match, and by its place
+    sequences: Field
+
+
+class Proposal(NamedTuple):
+    """Drafts to choose a tree from."""
+
+    tokens: Field  # [drafts x candidates]
+    chances: Field  # [drafts x candidates x candidates]: of each candidate, after each one of the depth before
+
+
+class Tree(NamedTuple):
+    """The rows of a pass that verifies drafts: see `Rows`."""
+
+    tokens: Field
+    slots: Field
+    positions: Field
+    ancestors: Field
+    parents: Field  # as rows

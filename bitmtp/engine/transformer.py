@@ -1,5 +1,6 @@
 """The forward pass of the Llama, Qwen3 and BitNet families, over any set of kernels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 
 from bitmtp.errors import BitMTPError, briefly
-from bitmtp.kernels.operands import Finish, Rows
+from bitmtp.kernels.operands import Activations, Cache, Finish, Rows
 from bitmtp.models.architecture import FINAL_NORM, layer_tensor
+from bitmtp.models.drafter import tapped_layers
 from bitmtp.models.model import Model
 from bitmtp.quant.packing import PackedMatrix, Weight
 from bitmtp.quant.scheme import EMBEDDING, HEAD
@@ -19,9 +21,12 @@ SCREEN_FROM = 1 << 27  # weights in a dense head: a smaller one costs less than 
 Matrix = Any  # a `Weight`, as the kernels prepare it
 
 
-class Cache(NamedTuple):
-    layers: Tensor  # [layers, sequences, 2 * kv_heads, slots, head_size]
-    angles: Tensor  # the rotary table for as many positions
+class Stream(NamedTuple):
+    """The residual stream between layers."""
+
+    hidden: Tensor
+    update: Tensor | None  # the last layer's output, still to be added
+    taps: list[Tensor]  # the normed inputs of the layers that a drafter reads
 
 
 @dataclass(frozen=True)
@@ -44,18 +49,28 @@ class Transformer:
         self.architecture, self.kernels, self.device, self.dtype = model.architecture, kernels, device, dtype
         self.config = config = model.architecture.config
         int8 = model.quantization is not None and model.quantization.int8_activations
-        weights: dict[str, Any] = {name: self._cast(weight) for name, weight in model.weights(device)}
+        weights: dict[str, Any] = {name: self._cast(weight) for name, weight in model.checked_weights(device)}
+        self.embedding: Weight = weights[EMBEDDING]
+        self.layers = self.load_layers(weights, config.num_hidden_layers, int8)
+        self.before_head, self.head = self.with_finish(weights[FINAL_NORM], weights.pop(HEAD, self.embedding), int8)
+        large = isinstance(self.head, Tensor) and self.head.numel() >= SCREEN_FROM
+        self.screen = Screen.of(self.head) if large else None
+        self.tapped = tapped_layers(model.architecture) if model.drafter else []
+        self.cached_layers = len(self.layers) + (model.drafter.config.layers if model.drafter else 0)
 
-        def with_finish(norm: str, matrix: Weight) -> tuple[Finish, Matrix]:
-            quantised = int8 and isinstance(matrix, PackedMatrix)
-            finish = Finish(weights.get(norm), config.rms_norm_eps, torch.int8 if quantised else dtype)
-            return finish, kernels.prepare(matrix, finish)
+    def with_finish(self, gain: Tensor | None, matrix: Weight, int8: bool) -> tuple[Finish, Matrix]:
+        quantised = int8 and isinstance(matrix, PackedMatrix)
+        finish = Finish(gain, self.config.rms_norm_eps, torch.int8 if quantised else self.dtype)
+        return finish, self.kernels.prepare(matrix, finish)
+
+    def load_layers(self, weights: dict[str, Any], count: int, int8: bool) -> list[Layer]:
+        """Takes their matrices out of `weights`."""
 
         def load_layer(index: int) -> Layer:
             def linear(norm: str, *modules: str) -> tuple[Finish, Matrix]:
                 parts = [weights.pop(layer_tensor(index, module)) for module in modules]
                 matrix = PackedMatrix.stack(parts) if isinstance(parts[0], PackedMatrix) else torch.cat(parts)
-                return with_finish(layer_tensor(index, norm), matrix)
+                return self.with_finish(weights.get(layer_tensor(index, norm)), matrix, int8)
 
             qk_norms = [layer_tensor(index, f"self_attn.{norm}") for norm in ("q_norm", "k_norm")]
             return Layer(
@@ -66,14 +81,10 @@ class Transformer:
                 *linear("mlp.ffn_sub_norm", "mlp.down_proj"),
             )
 
-        self.embedding: Weight = weights[EMBEDDING]
-        self.layers = [load_layer(index) for index in range(config.num_hidden_layers)]
-        self.before_head, self.head = with_finish(FINAL_NORM, weights.pop(HEAD, self.embedding))
-        large = isinstance(self.head, Tensor) and self.head.numel() >= SCREEN_FROM
-        self.screen = Screen.of(self.head) if large else None
+        return [load_layer(index) for index in range(count)]
 
     def new_cache(self, sequences: int, slots: int) -> Cache:
-        shape = (len(self.layers), sequences, 2 * self.config.num_key_value_heads, slots, self.architecture.head_size)
+        shape = (self.cached_layers, sequences, 2 * self.config.num_key_value_heads, slots, self.architecture.head_size)
         try:
             layers = torch.zeros(shape, dtype=self.dtype, device=self.device)
         except RuntimeError as error:
@@ -81,28 +92,54 @@ class Transformer:
                 f"no room for a cache of {sequences} x {slots} tokens ({briefly(error)}): "
                 "lower batch_size or max_new_tokens"
             ) from error
-        return Cache(layers, self.architecture.rotary_table(slots).to(self.device))
+        tokens = layers.new_zeros(sequences, slots, dtype=torch.int32)
+        contexts = layers.new_zeros(sequences, self.config.hidden_size, dtype=torch.int8)
+        return Cache(layers, self.architecture.rotary_table(slots).to(self.device), tokens, contexts)
 
-    def forward(self, rows: Rows, cache: Cache, prefill: bool = False) -> tuple[Tensor, Tensor | None]:
-        """Write the rows' keys and values. Returns the residual stream and its last update, for `logits`."""
-        ops, eps, activation = self.kernels, self.config.rms_norm_eps, self.config.hidden_act
-        hidden, update = ops.embed(self.embedding, rows.tokens), None
-        for layer, stored in zip(self.layers, cache.layers, strict=True):
+    def forward(self, rows: Rows, cache: Cache, prefill: bool = False) -> Stream:
+        """Writes the rows' keys and values."""
+        start = Stream(self.kernels.embed(self.embedding, rows.tokens), None, [])
+        return self.run_layers(self.layers, self.config.hidden_act, start, rows, cache, prefill, self.tapped)
+
+    def run_layers(
+        self,
+        layers: list[Layer],
+        activation: str,
+        stream: Stream,
+        rows: Rows,
+        cache: Cache,
+        prefill: bool,
+        tapped: Sequence[int] = (),
+    ) -> Stream:
+        """These are the first layers of `cache`."""
+        ops, (hidden, update, taps) = self.kernels, stream
+        for index, (layer, stored) in enumerate(zip(layers, cache.layers, strict=False)):
             x = ops.add_residual(hidden, update, layer.before_qkv)
-            queries = ops.rotate(ops.linear(x, layer.qkv, prefill), layer.qk_gains, eps, cache.angles, rows, stored)
+            taps = taps + [x.values] * tapped.count(index)
+            queries = self.write_cache(layer, x, rows, stored, cache.angles, prefill)
             x = ops.attend(queries, rows, stored, layer.before_output, prefill)
             x = ops.add_residual(hidden, ops.linear(x, layer.output, prefill), layer.before_gate_up)
             x = ops.gate(x, layer.gate_up, activation, layer.before_down, prefill)
             update = ops.linear(x, layer.down, prefill)
-        return hidden, update
+        return Stream(hidden, update, taps)
 
-    def logits(self, hidden: Tensor, update: Tensor | None, prefill: bool = False, only_top: bool = False) -> Tensor:
+    def write_cache(
+        self, layer: Layer, x: Activations, rows: Rows, stored: Tensor, angles: Tensor, prefill: bool
+    ) -> Tensor:
+        """Stores the rows' keys and values in one layer, and returns their queries."""
+        qkv = self.kernels.linear(x, layer.qkv, prefill)
+        return self.kernels.rotate(qkv, layer.qk_gains, self.config.rms_norm_eps, angles, rows, stored)
+
+    def head_input(self, stream: Stream) -> Activations:
+        """Adds the last update to the stream, so it is taken once."""
+        return self.kernels.add_residual(stream.hidden, stream.update, self.before_head)
+
+    def logits(self, x: Activations, prefill: bool = False, only_top: bool = False, rough: bool = False) -> Tensor:
         """fp32 [rows, vocabulary]. With `only_top`, those that cannot be a row's largest may be rough."""
-        ops, screen = self.kernels, self.screen if only_top else None
-        x = ops.add_residual(hidden, update, self.before_head)
+        ops, screen = self.kernels, self.screen if only_top or rough else None
         first, *others = ops.linear(x, screen or self.head, prefill)  # only a small vocabulary has others
         logits = sum(others, first)
-        if screen:
+        if screen and not rough:
             ops.refine(logits, ops.top_tokens(logits, 1)[0][0], x, self.head, screen.errors)
         return logits
 

@@ -49,6 +49,8 @@ def read_record(path: Path) -> dict[str, Any]:
     if record.get("format_version") == 1:
         record = VERSION_1_LACKS | record | {"format_version": FORMAT_VERSION}
     check_version(record, FORMAT_VERSION, path)
+    if "mode" in record:
+        record["mode"] = {"source": "masks"} | record["mode"]  # before 0.6, drafts had no other
     return record
 
 

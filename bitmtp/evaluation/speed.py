@@ -5,10 +5,8 @@ from itertools import pairwise
 from statistics import fmean, median
 from typing import Any
 
-from bitmtp.engine.output import Commit
+from bitmtp.engine.output import Commit, loops
 from bitmtp.evaluation.task import Sample
-
-RUN = 8  # tokens
 
 
 def measure_speed(samples: list[Sample]) -> dict[str, Any]:
@@ -16,12 +14,6 @@ def measure_speed(samples: list[Sample]) -> dict[str, Any]:
     generated = [sample for sample in samples if "decoded" in sample]
     others = [sample for sample in generated if not loops(sample["token_ids"])]
     return _figures(generated) | {"looping": len(generated) - len(others), "without_loops": _figures(others)}
-
-
-def loops(token_ids: list[int]) -> bool:
-    """Whether most of its runs of tokens repeat an earlier one."""
-    runs = list(zip(*(token_ids[start:] for start in range(RUN)), strict=False))
-    return 2 * len(set(runs)) < len(runs)
 
 
 def _figures(generated: list[Sample]) -> dict[str, Any]:

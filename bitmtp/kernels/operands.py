@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 
 EXCLUDED = -1e30  # a score that never wins; finite, so that a softmax over nothing else stays free of NaN
+LONGEST_MATCH = 8  # tokens of the text's end that the search for a copy compares
+WINDOW_STEP = 64  # a sliding window moves by whole chunks of attention
+JOIN_EPS, LEAST_CHANCE = 1e-9, 1e-30
+COPY_BIAS = 2.0  # a hint starts out raised by about this much
 
 
 class Activations(NamedTuple):
@@ -29,6 +33,9 @@ class Rows(NamedTuple):
     A row writes its key and value to its slot of the cache. It sees the slots up to its parent, and the
     `position - parent` slots that end at its own. For an ordinary row all three numbers are equal.
     A sequence's rows take consecutive slots.
+
+    The rows of a tree instead see the earlier passes' slots, its root, and the rows that `ancestors` names, as if
+    each lay at its position. Their `parents` equal their positions.
     """
 
     tokens: Tensor
@@ -36,6 +43,32 @@ class Rows(NamedTuple):
     positions: Tensor
     parents: Tensor
     sequences: Tensor  # [batch]: whose part of the cache each run of rows uses
+    ancestors: Tensor | None = None  # bit r - 1 is set for each row r on the way from the root, the row's own included
+    starts: Tensor | None = None  # a sliding window: the first slot seen, the same for all of a sequence's rows
+
+
+class Accepted(NamedTuple):
+    """The path of a tree that verification accepted."""
+
+    rows: Tensor  # [batch, depths]: its row at each depth; 0 at the root and past its end
+    last: Tensor  # [batch]: the deepest of them
+
+
+class Cache(NamedTuple):
+    """The KV cache, and what drafting needs to know of each sequence."""
+
+    layers: Tensor  # [layers, sequences, 2 * kv_heads, slots, head_size]: the model's, then its drafter's
+    angles: Tensor  # the rotary table for as many positions
+    tokens: Tensor  # int32 [sequences, slots]: the text so far
+    contexts: Tensor  # int8 [sequences, hidden size]: the drafter's view of the last cached token
+
+
+class Selector(NamedTuple):
+    """What a drafter adds to its candidates' logits."""
+
+    previous: Tensor  # [vocabulary, rank]
+    candidate: Tensor  # [vocabulary, rank]
+    copy: Tensor  # [rank]: from a row's gate to how far it raises its copy hint
 
 
 class Sampler(NamedTuple):

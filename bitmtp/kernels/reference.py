@@ -17,7 +17,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bitmtp.kernels.noise import random_bits
-from bitmtp.kernels.operands import EXCLUDED, Activations, Finish, Rows, Sampler, lanes
+from bitmtp.kernels.operands import (
+    COPY_BIAS,
+    EXCLUDED,
+    JOIN_EPS,
+    LEAST_CHANCE,
+    LONGEST_MATCH,
+    Accepted,
+    Activations,
+    Cache,
+    Finish,
+    Rows,
+    Sampler,
+    Selector,
+    lanes,
+)
 from bitmtp.quant.activations import to_int8
 from bitmtp.quant.packing import PackedMatrix, Weight, slabs
 from bitmtp.quant.screen import Screen
@@ -100,11 +114,20 @@ def visible(key_slots: Tensor, slots: Tensor, positions: Tensor, parents: Tensor
     return (key_slots <= parents) | in_own_block
 
 
+def seen_slots(key_slots: Tensor, rows: Rows) -> Tensor:
+    """[batch, width, keys]."""
+    if rows.ancestors is not None:
+        row = key_slots - rows.slots[:, :1, None]
+        return (row <= 0) | (rows.ancestors[..., None] >> (row - 1).clamp(0, 62) & 1).bool()
+    seen = visible(key_slots, *(x[..., None] for x in (rows.slots, rows.positions, rows.parents)))
+    return seen if rows.starts is None else seen & (key_slots >= rows.starts[..., None])
+
+
 def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: bool) -> Activations:
     dtype = _precision(prefill)
     key_slots = torch.arange(int(rows.slots.max()) + 1, device=cache.device)
     keys, values = cache[:, :, : len(key_slots)].index_select(0, rows.sequences).to(dtype).chunk(2, 1)
-    mask = visible(key_slots, *(x[:, None, :, None] for x in (rows.slots, rows.positions, rows.parents)))
+    mask = seen_slots(key_slots, rows)[:, None]
     queries = queries.to(dtype).unflatten(0, rows.slots.shape).transpose(1, 2)
     mixed = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
     return _finish(mixed.transpose(1, 2).flatten(2).flatten(0, 1), finish)
@@ -139,8 +162,88 @@ def top_tokens(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return tokens.T.contiguous(), scores.double().softmax(-1).gather(1, tokens).T.float().contiguous()
 
 
+def commit(cache: Cache, rows: Rows, accepted: Accepted, tokens: Tensor, contexts: Tensor | None) -> None:
+    """Move the accepted path's keys and values to their positions, and note its new `tokens` and its last context."""
+    cached, sequences = rows.slots[:, :1], rows.sequences[:, None]
+    targets = cached + torch.arange(tokens.shape[1], device=tokens.device)
+    if rows.ancestors is not None:
+        sequence, depth = accepted.rows.nonzero(as_tuple=True)
+        slot = rows.sequences[sequence]
+        moved = cache.layers[:, slot, :, (cached + accepted.rows)[sequence, depth]]
+        cache.layers[:, slot, :, targets[sequence, depth]] = moved
+    cache.tokens[sequences, targets + 1] = tokens.int()
+    if contexts is not None:
+        by_sequence = contexts.unflatten(0, rows.slots.shape)
+        cache.contexts[rows.sequences] = by_sequence.take_along_dim(accepted.last[:, None, None], 1)[:, 0]
+
+
+def find_copies(texts: Tensor, sequences: Tensor, newest: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """For each text up to its position `newest`: `count` tokens that followed the latest longest match of its end.
+
+    Also gives the match's length. A match that reaches the end repeats, and without one the newest token does.
+    """
+    texts = texts[:, : int(newest.max()) + 1] if texts.is_cpu else texts  # a GPU would have to wait for that
+    texts, newest = F.pad(texts[sequences], (LONGEST_MATCH, 0), value=-1), newest[:, None]
+    ends = torch.arange(texts.shape[1] - LONGEST_MATCH, device=texts.device)
+    matching, lengths = ends < newest, torch.zeros_like(ends)
+    for shifted in (texts[:, LONGEST_MATCH - step :][:, : len(ends)] for step in range(LONGEST_MATCH)):
+        matching = matching & (shifted == shifted.gather(1, newest))
+        lengths = lengths + matching
+    best = (lengths * len(ends) + ends * (ends < newest)).amax(1, keepdim=True)
+    end = torch.where(newest > 0, best % len(ends), -1)
+    following = end + 1 + torch.arange(count, device=texts.device) % (newest - end)
+    return texts.gather(1, LONGEST_MATCH + following).long(), best[:, 0] // len(ends)
+
+
+def join(parts: Sequence[Tensor], centres: Tensor | None) -> Activations:
+    """Rows of one size, each less its centre and RMS-normed, side by side as one int8 input."""
+    return Activations(*to_int8(side_by_side(parts, centres)))
+
+
+def side_by_side(parts: Sequence[Tensor], centres: Tensor | None) -> Tensor:
+    stacked = torch.stack([part.float() for part in parts], -2)
+    stacked = stacked if centres is None else stacked - centres
+    return F.rms_norm(stacked, stacked.shape[-1:], eps=JOIN_EPS).flatten(-2)
+
+
+def copy_amounts(gates: Tensor, copy: Tensor) -> Tensor:
+    return F.softplus((gates * copy).sum(-1) + COPY_BIAS)
+
+
+def raise_hints(logits: Tensor, gates: Tensor, selector: Selector, hints: Tensor, matched: Tensor) -> None:
+    """In place. `gates` are partial sums, `hints` is [batch, drafts], and `matched` is [batch]."""
+    amounts = copy_amounts(gates.sum(0), selector.copy).view_as(hints) * (matched > 0)[:, None]
+    logits.scatter_add_(1, hints.view(-1, 1), amounts.view(-1, 1))
+
+
+def pair_scores(gates: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
+    """[..., previous, candidates], from their vectors: what each previous token adds to each candidate's logit."""
+    return F.silu(previous + gates[..., None, :]) @ candidates.mT
+
+
+def link(
+    tokens: Tensor, confidence: Tensor, gates: Tensor, selector: Selector, newest: Tensor
+) -> tuple[Tensor, Tensor]:
+    """From `top_tokens` of a block, and the token before it in `newest`, [batch, drafts].
+
+    Gives the candidates, [batch, drafts x candidates], and the chance of each after each candidate of the row before,
+    [batch, drafts x candidates x candidates].
+    """
+    tokens, confidence = (x.T.unflatten(0, newest.shape) for x in (tokens, confidence))
+    previous = torch.cat([newest[:, :1, None].expand_as(tokens[:, :1]), tokens[:, :-1]], 1)
+    vectors = selector.previous[previous].float(), selector.candidate[tokens].float()
+    chances = linked_chances(confidence, pair_scores(gates.sum(0).unflatten(0, newest.shape), *vectors))
+    return tokens.flatten(1), chances.flatten(1)
+
+
+def linked_chances(confidence: Tensor, scores: Tensor) -> Tensor:
+    """The selector shares out the candidates' mass anew."""
+    confidence = confidence[..., None, :]
+    return (confidence.clamp(min=LEAST_CHANCE).log() + scores).softmax(-1) * confidence.sum(-1, keepdim=True)
+
+
 def for_each_sequence(
-    function: Callable[..., Any], constants: object, inputs: Sequence[Any], outputs: Sequence[Any]
+    function: Callable[..., Any], constants: object, inputs: Sequence[Any], outputs: Sequence[Any], warps: int = 0
 ) -> None:
     """Call `function(*inputs, constants)` on each sequence's part, on the host, and write what it returns.
 

@@ -83,6 +83,14 @@ class Architecture:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor of the model. A tied head is not one."""
+        config, layer = self.config, self.layer_shapes(self.config.model_type)
+        shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (config.vocab_size, config.hidden_size)}
+        for index in range(config.num_hidden_layers):
+            shapes |= {layer_tensor(index, module): shape for module, shape in layer.items()}
+        shapes[FINAL_NORM] = (config.hidden_size,)
+        return shapes if config.tie_word_embeddings else shapes | {HEAD: shapes[EMBEDDING]}
+
+    def layer_shapes(self, family: str) -> dict[str, tuple[int, ...]]:
         config = self.config
         hidden, inner = config.hidden_size, config.intermediate_size
         queries, keys = (config.num_attention_heads * self.head_size, config.num_key_value_heads * self.head_size)
@@ -97,15 +105,11 @@ class Architecture:
             "mlp.up_proj": (inner, hidden),
             "mlp.down_proj": (hidden, inner),
         }
-        if config.model_type == "qwen3":
+        if family == "qwen3":
             layer |= {"self_attn.q_norm": (self.head_size,), "self_attn.k_norm": (self.head_size,)}
-        if config.model_type == "bitnet":
+        if family == "bitnet":
             layer |= {"self_attn.attn_sub_norm": (queries,), "mlp.ffn_sub_norm": (inner,)}
-        shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (config.vocab_size, hidden)}
-        for index in range(config.num_hidden_layers):
-            shapes |= {layer_tensor(index, module): shape for module, shape in layer.items()}
-        shapes[FINAL_NORM] = (hidden,)
-        return shapes if config.tie_word_embeddings else shapes | {HEAD: shapes[EMBEDDING]}
+        return layer
 
     def group_sizes(self) -> list[int]:
         """The group sizes that divide the inputs of every matrix, largest first."""

@@ -1,19 +1,22 @@
 """Opening, checking and writing model folders."""
 
+import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+import safetensors.torch
 import torch
 from pydantic import ValidationError
 from torch import Tensor
 
 from bitmtp.errors import BitMTPError, one_line
-from bitmtp.files import check_version, read_json, staged, write_json
+from bitmtp.files import check_version, durable, read_json, staged, write_json
 from bitmtp.models.architecture import FAMILIES, Architecture
 from bitmtp.models.chat import Chat
 from bitmtp.models.detection import AUTHORS_KEYS, authors_drafting, detect_form
+from bitmtp.models.drafter import DRAFTER_FILE, DRAFTER_VERSION, Drafter, DrafterConfig
 from bitmtp.models.forms import Form, Grid, Packed
 from bitmtp.models.model import Drafting, Model, Origin, Weights
 from bitmtp.models.settings import WeightsKind
@@ -69,7 +72,8 @@ class Checkpoint:
             scheme = scheme.model_copy(update={"int8_activations": int8_activations})
         name = source.name if source.revision else source.folder.resolve().name  # shared models carry no local path
         origin = marker.origin if marker else Origin(name=name, revision=source.revision)
-        self.model = Model(architecture, scheme, drafting, _eos_ids(source.folder, config), origin, self._weights)
+        eos_ids, drafter = _eos_ids(source.folder, config), _read_drafter(source.folder, architecture)
+        self.model = Model(architecture, scheme, drafting, eos_ids, origin, self._weights, drafter)
         self._shapes = architecture.shapes()
         self._repeats_head = HEAD in self.shards.entries and HEAD not in self._shapes
         self._check_shapes()
@@ -110,6 +114,36 @@ def _read_marker(stated: dict[str, Any], path: Path) -> Marker:
     return Marker.model_validate(stated)
 
 
+def _read_drafter(folder: Path, model: Architecture) -> Drafter | None:
+    if not (path := folder / DRAFTER_FILE).exists():
+        return None
+    shards = Shards(folder, path.stem)
+    try:
+        stated = json.loads(shards.metadata.get(MARKER_KEY, "{}"))
+        check_version(stated, DRAFTER_VERSION, path)
+        config = DrafterConfig.model_validate(stated)
+    except (json.JSONDecodeError, ValidationError) as error:
+        raise BitMTPError(f"cannot use {path}: {one_line(error)}") from error
+    form, shapes = Packed(config.quantization), config.shapes(model)
+    for name, shape in shapes.items():
+        for part, allowed in (form.parts(name, shape) if form.scheme.covers(name) else {name: [shape]}).items():
+            shards.require(part, *allowed)
+
+    def weights(device: torch.device) -> Weights:
+        for name in shapes:
+            covered = form.scheme.covers(name)
+            yield name, form.read(shards, name, device) if covered else shards.read(name).to(device, copy=True)
+
+    return Drafter(config, weights)
+
+
+def save_drafter(drafter: Drafter, folder: Path, device: torch.device) -> None:
+    """Into its model's folder. It replaces an earlier one only once it is whole."""
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in _tensors(drafter.weights(device), "packed")}
+    with durable(folder / DRAFTER_FILE) as file:
+        file.write(safetensors.torch.save(tensors, {MARKER_KEY: drafter.config.model_dump_json()}))
+
+
 def _eos_ids(folder: Path, config: dict[str, Any]) -> tuple[int, ...]:
     """BitNet's config.json omits the id that ends a turn, so both files count."""
     generation = folder / "generation_config.json"
@@ -128,7 +162,10 @@ def save_model(
     extra = {"architectures": [FAMILIES[config.model_type]], "dtype": "float32", MARKER_KEY: marker.model_dump()}
     with staged(folder) as draft:
         draft.mkdir()
-        write_shards(_tensors(model.weights(device), storage), draft, Packed.STEM if storage == "packed" else "model")
+        stem = Packed.STEM if storage == "packed" else "model"
+        write_shards(_tensors(model.checked_weights(device), storage), draft, stem)
+        if model.drafter:
+            save_drafter(model.drafter, draft, device)
         write_json(draft / "config.json", config.to_dict() | extra)
         write_json(draft / "generation_config.json", {"eos_token_id": list(chat.eos_ids)})
         chat.tokenizer.save_pretrained(draft)
@@ -145,7 +182,7 @@ def licence_files(folder: Path | None) -> list[Path]:
     return sorted(file for file in found if file.is_file())
 
 
-def _tensors(weights: Weights, storage: Storage) -> Iterator[tuple[str, Tensor]]:
+def _tensors(weights: Iterable[tuple[str, Weight]], storage: Storage) -> Iterator[tuple[str, Tensor]]:
     for name, weight in weights:
         if not isinstance(weight, PackedMatrix):
             narrow = weight.bfloat16()

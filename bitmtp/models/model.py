@@ -8,6 +8,7 @@ from pydantic import NonNegativeInt
 
 from bitmtp.errors import BitMTPError
 from bitmtp.models.architecture import Architecture
+from bitmtp.models.drafter import Drafter, ModelHash
 from bitmtp.models.settings import ModelSettings
 from bitmtp.quant.packing import PackedMatrix, Weight, separable_rows
 from bitmtp.quant.scheme import Quantization
@@ -44,6 +45,7 @@ class Model:
     origin: Origin | None
     # One at a time on the given device, under Transformers' names, with ternary matrices packed.
     weights: Callable[[torch.device], Weights]
+    drafter: Drafter | None = None
 
     def __post_init__(self) -> None:
         if self.quantization and self.quantization.group_size not in self.architecture.group_sizes():
@@ -55,9 +57,19 @@ class Model:
     def block_size(self) -> int:
         return block_size_of(self.drafting)
 
+    def checked_weights(self, device: torch.device) -> Weights:
+        """The weights, which end in an error if they are not those that the drafter was trained on."""
+        model_hash = ModelHash()
+        yield from model_hash.passing(self.weights(device)) if self.drafter else self.weights(device)
+        if self.drafter and str(model_hash) != self.drafter.config.model_hash:
+            raise BitMTPError(
+                "this model's drafter was trained on other weights: remove drafter.safetensors from its folder, and "
+                "train another with objective=drafter"
+            )
+
     def require_ternary(self) -> Quantization:
         if self.quantization is None:
-            raise BitMTPError("this is a float model: train it first, since rounding alone would destroy it")
+            raise BitMTPError("this is a float model, and rounding would destroy it: only ternary models are exported")
         return self.quantization
 
 

@@ -33,7 +33,7 @@ class Shards:
         self.entries: dict[str, Entry] = {}
         for file in sorted(files):
             with _opened(file) as shard:
-                names = shard.keys()
+                names, self.metadata = shard.keys(), shard.metadata() or {}
                 self.entries |= {name: Entry(file, tuple(shard.get_slice(name).get_shape())) for name in names}
 
     def require(self, name: str, *shapes: tuple[int, ...]) -> None:

@@ -18,13 +18,19 @@ from bitmtp.devices import clock
 from bitmtp.errors import BitMTPError
 from bitmtp.schema import require_choice
 from bitmtp.training.distributed import local
-from bitmtp.training.objective import loss_metrics
 from bitmtp.training.runs import BEST_FOLDER
 
 log = logging.getLogger(__name__)
 WATCHED_ROWS = 256  # of each matrix, for the flip rate
 TIMED_STEPS = 5  # for the expected time; their median ignores warm-up
-ON_THE_BAR = ("next_token_loss", "draft_loss", "val/next_token_loss", "flip_rate", "rows_per_second")
+ON_THE_BAR = (
+    "next_token_loss",
+    "draft_loss",
+    "val/next_token_loss",
+    "val/tokens_per_pass",
+    "flip_rate",
+    "rows_per_second",
+)
 MUCH_WORSE = 0.1  # nats a token over the original's held-out loss: a tenth more perplexity
 SUMMARISED = (
     "val/next_token_loss", "val/next_token_accuracy", "val/start_agreement",
@@ -46,7 +52,7 @@ class MeanLosses(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
         self.window.append(outputs["statistics"])
         if is_logged(trainer):
-            module.log_dict(loss_metrics(torch.stack(self.window).sum(0)))
+            module.log_dict(module.metrics_of(torch.stack(self.window).sum(0)))
             module.log("gradient_norm", outputs["gradient_norm"])
             module.log("learning_rate", module.schedule.learning_rate(trainer.global_step - 1))
             self.window.clear()

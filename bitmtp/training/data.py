@@ -2,10 +2,10 @@
 
 import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +14,14 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
+from bitmtp.data.blocks import BlockSteps
 from bitmtp.data.cache import SCHEMA, Examples, Notes, cache_key, cached
 from bitmtp.data.packing import Packing
-from bitmtp.data.steps import Once, Steps
+from bitmtp.data.steps import Steps
 from bitmtp.engine.decoder import SPARE_SLOTS
 from bitmtp.engine.engine import CACHE_STEP, Engine, Request
+from bitmtp.engine.output import loops
+from bitmtp.errors import BitMTPError
 from bitmtp.training.launch import outlive_signals
 from bitmtp.training.plan import ExecutionPlan
 from bitmtp.training.prepare import Prepared
@@ -41,20 +44,21 @@ class ChatDataModule(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         start, examples, held_out = self.prepared.start, self.prepared.examples, self.prepared.held_out
-        if self.settings.objective.regenerate:
-            examples = self._regenerated()
+        objective = self.settings.objective
+        if objective.regenerate:
+            held_out = self._regenerated(held_out) if held_out and start.frozen else held_out
+            examples = self._regenerated(examples)
             gc.collect()  # the engine may still hold the card's memory
-        layout: dict[str, Any] = {
-            "drafting": start.drafting,
-            "coverage": self.settings.objective.coverage,
-            "packing": Packing(self.plan.micro_batch_rows, self.plan.sparse, start.block_size),
-            "rank": self.trainer.global_rank,
-            "ranks": self.trainer.world_size,
-        }
-        self.steps = Steps(
-            examples.table, batch_size=self.prepared.schedule.batch_size, seed=self.settings.seed, **layout
+        make_steps: Callable[..., Steps] = Steps
+        if objective.drafter:
+            make_steps = partial(BlockSteps, drafts=objective.drafter.drafts, blocks=objective.drafter.blocks)
+        packing = Packing(self.plan.micro_batch_rows, self.plan.sparse, start.block_size)
+        make_steps = partial(make_steps, drafting=start.drafting, coverage=objective.coverage, packing=packing)
+        make_steps = partial(make_steps, rank=self.trainer.global_rank, ranks=self.trainer.world_size)
+        self.steps = make_steps(examples.table, batch_size=self.prepared.schedule.batch_size, seed=self.settings.seed)
+        self.held_out = held_out and make_steps(
+            held_out.table, batch_size=VALIDATION_BATCH, seed=VALIDATION_SEED, in_order=True
         )
-        self.held_out = held_out and Once(held_out.table, batch_size=VALIDATION_BATCH, seed=VALIDATION_SEED, **layout)
 
     def train_dataloader(self) -> DataLoader:
         """On a GPU, a worker lays out the next step while this one runs."""
@@ -72,15 +76,18 @@ class ChatDataModule(LightningDataModule):
     def val_dataloader(self) -> DataLoader:
         return DataLoader(self.held_out or [], batch_size=None)  # type: ignore[arg-type]
 
-    def _regenerated(self) -> Examples:
-        """Each example's last reply, written anew. Where the model does not finish one, the data's own stays."""
-        start, examples, device, trainer = self.prepared.start, self.prepared.examples, self.plan.device, self.trainer
+    def _regenerated(self, examples: Examples) -> Examples:
+        """Each example's last reply, written anew. Where the model does not finish one, the data's own stays.
+
+        A drafter learns from the new replies alone, finished or not, and leaves out those that loop.
+        """
+        start, device, trainer = self.prepared.start, self.plan.device, self.trainer
         original = start.original
         assert original
         limits, count = (self.settings.objective.regenerate, self.settings.data.max_length), len(examples)
         model = self.prepared.inputs.model_hash, original.quantization, device.type
-        key = cache_key(examples.key, model, limits, PART, Path(__file__).read_bytes())
-        load_engine = cache(lambda: Engine(original, lambda: start.chat, device))
+        key = cache_key(examples.key, model, limits, start.frozen, PART, Path(__file__).read_bytes())
+        load_engine = cache(lambda: Engine(replace(original, drafter=None), lambda: start.chat, device))
 
         def make_part(first: int, notes: Notes) -> Iterator[pa.RecordBatch]:
             rows = examples.table.select(range(first, min(first + PART, count))).to_list()
@@ -89,12 +96,16 @@ class ChatDataModule(LightningDataModule):
             label, notes["written"] = f"Regenerating replies from {first + 1:,} of {count:,}", 0
             bar = tqdm(replies, label, len(rows), leave=False, mininterval=1, disable=not trainer.is_global_zero)
             for index, reply in bar:
-                if reply.finish_reason == "stop" and reply.token_ids:
-                    row, opening = rows[index], len(requests[index].prompt)
+                row, opening, stopped = rows[index], len(requests[index].prompt), reply.finish_reason == "stop"
+                if start.frozen:
+                    ids = [] if loops(reply.token_ids) else reply.token_ids + row["ids"][-1:] * stopped
+                    row["ids"][opening:], row["in_reply"] = ids, [False] * opening + [True] * len(ids)
+                    notes["written"] += bool(ids)
+                elif stopped and reply.token_ids:
                     row["ids"][opening:-1] = reply.token_ids
                     row["in_reply"][opening:-1] = [True] * len(reply.token_ids)
                     notes["written"] += 1
-            yield pa.RecordBatch.from_pylist(rows, SCHEMA)
+            yield pa.RecordBatch.from_pylist([row for row in rows if any(row["in_reply"])], SCHEMA)
 
         def part(first: int) -> tuple[Examples | None, Notes]:
             return cached(cache_key(key, first), partial(make_part, first))
@@ -104,7 +115,14 @@ class ChatDataModule(LightningDataModule):
             part(first)
         parts = [part(first) for first in firsts]
         written = sum(notes["written"] for _, notes in parts)
-        log.info(f"The starting model wrote {written:,} replies; the data's stay in the other {count - written:,}")
+        others = (
+            f"{count - written:,} others loop, and are left out"
+            if start.frozen
+            else f"the data's stay in the other {count - written:,}"
+        )
+        log.info(f"The starting model wrote {written:,} replies; {others}")
+        if start.frozen and not written:
+            raise BitMTPError("the model's replies all loop, so a drafter would learn nothing from them")
         return Examples.join([found for found, _ in parts if found])
 
 

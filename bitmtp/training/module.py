@@ -15,13 +15,13 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from bitmtp.data.packing import MicroBatch
 from bitmtp.data.steps import StepData
 from bitmtp.errors import BitMTPError
 from bitmtp.models.model import Model
 from bitmtp.quant.scheme import Quantization
 from bitmtp.quant.ternary import ternarize
 from bitmtp.training.distributed import gathered, local, placed_like, whole
+from bitmtp.training.objective import loss_metrics
 from bitmtp.training.plan import ExecutionPlan, any_rows
 from bitmtp.training.settings import Schedule, TrainSettings
 
@@ -40,7 +40,7 @@ class TernaryModule(LightningModule, ABC):
         self.strict_loading = False  # checkpoints hold the latents, from which the network's weights follow
 
     @abstractmethod
-    def backward_micro_batch(self, batch: MicroBatch, scale: float) -> Tensor:
+    def backward_micro_batch(self, batch: Any, scale: float) -> Tensor:
         """Adds the gradient of `scale` times the summed loss, and returns the loss statistics."""
 
     @abstractmethod
@@ -50,6 +50,9 @@ class TernaryModule(LightningModule, ABC):
     @abstractmethod
     def save_model(self, folder: Path) -> None:
         """Every rank must call this."""
+
+    def metrics_of(self, statistics: Tensor) -> dict[str, float]:
+        return loss_metrics(statistics)
 
     def training_step(self, batch: StepData) -> dict[str, Any]:
         statistics, norm = self.accumulate_gradients(batch)

@@ -13,8 +13,11 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from bitmtp.data.packing import TILE, Sequences
 from bitmtp.kernels.reference import visible
 from bitmtp.models.architecture import Architecture
+from bitmtp.models.model import Weights
 from bitmtp.quant.activations import round_to_int8
+from bitmtp.quant.packing import PackedMatrix
 from bitmtp.quant.scheme import HEAD, Quantization
+from bitmtp.training.distributed import placed_like
 from bitmtp.training.plan import ExecutionPlan, any_rows
 
 HEAD_MULTIPLE = 128  # the fast matmul kernels need aligned rows, and Bonsai's vocabulary is odd
@@ -92,6 +95,12 @@ class Network(nn.Module):
                     layer.set_submodule(name, Int8Linear(module.weight))
             if plan.compile:
                 layer.forward = _for_any_length(layer.forward)
+
+    @torch.no_grad()
+    def load(self, weights: Weights) -> None:
+        for name, weight in weights:
+            target = self.get_parameter(name)
+            target.copy_(placed_like(target, weight.unpack().dense() if isinstance(weight, PackedMatrix) else weight))
 
     def forward(self, rows: Sequences) -> Outputs:
         hidden = self.model(

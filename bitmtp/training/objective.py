@@ -101,11 +101,9 @@ def chunks(targets: Targets, vocabulary: int) -> Iterator[Targets]:
 def loss_metrics(statistics: Tensor) -> dict[str, float]:
     """The means of summed loss statistics."""
     targets, losses, hits = statistics.cpu()
-    metrics = {
-        "loss": losses.sum() / targets.sum(),
-        "next_token_loss": losses[0] / targets[0],
-        "next_token_accuracy": hits[0] / targets[0],
-    }
+    metrics = {"loss": losses.sum() / targets.sum()}
+    if targets[0]:
+        metrics |= {"next_token_loss": losses[0] / targets[0], "next_token_accuracy": hits[0] / targets[0]}
     if targets[1:].any():
         metrics["draft_loss"] = losses[1:].sum() / targets[1:].sum()
         metrics |= {f"draft_accuracy_{d}": hits[d] / targets[d] for d in range(1, len(targets)) if targets[d]}

@@ -1,5 +1,6 @@
 """How a step is carried out on this hardware, and whether it fits at all. None of it changes the gradients."""
 
+import math
 import os
 import shutil
 from collections.abc import Callable
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from bitmtp.errors import BitMTPError
 from bitmtp.models.architecture import Architecture
+from bitmtp.models.drafter import drafter_shapes
 from bitmtp.training.runs import RESUME
-from bitmtp.training.settings import TrainSettings
+from bitmtp.training.settings import DrafterSettings, ObjectiveSettings, TrainSettings
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 WORTH_COMPILING = 10e6  # parameters; a smaller model's run is over sooner
@@ -23,6 +25,7 @@ OPTIMISER_BYTES = 16  # a parameter: its latent, its gradient and two moments, i
 RESUME_BYTES, MODEL_BYTES = 12, 2  # a parameter, on disk
 CHUNK_LOGITS = 1 << 29  # held at a time
 USABLE_MEMORY = 0.88
+USUAL_DRAFTER = DrafterSettings(layers=3, drafts=1, blocks=1)  # for its size
 MIN_MICRO_BATCH = 4096  # rows
 MAX_MICRO_BATCH, MAX_MICRO_BATCH_IF_LARGE = 65536, 16384  # more would gain nothing
 
@@ -50,16 +53,16 @@ class ExecutionPlan:
 def make_plan(settings: TrainSettings, architecture: Architecture, device: torch.device, ranks: int) -> ExecutionPlan:
     """What the settings leave open is chosen to fit the card."""
     options, large = settings.trainer, architecture.parameters > LARGE_MODEL
-    on_gpu, recompute = device.type == "cuda", options.gradient_checkpointing
+    on_gpu, recompute = device.type == "cuda", False if settings.objective.drafter else options.gradient_checkpointing
     compiles = (on_gpu and architecture.parameters > WORTH_COMPILING) if options.compile is None else options.compile
     if not (on_gpu and compiles):
         rows = options.micro_batch_rows or MIN_MICRO_BATCH
         return ExecutionPlan(device, compiles, rows, large if recompute is None else recompute)
 
     card, shards = torch.cuda.get_device_properties(device).total_memory, ranks if options.strategy == "fsdp" else 1
-    states = _state_bytes(architecture, device, frozen_copy=bool(settings.objective.hold))
+    states = _state_bytes(settings.objective, architecture, device)
     spare = USABLE_MEMORY * card - states / shards - _head_bytes(architecture, CHUNK_LOGITS)
-    kept, recomputed = _activation_bytes(architecture)
+    kept, recomputed = _activation_bytes(settings.objective, architecture)
     if recompute is None:
         blocks = settings.objective.coverage if settings.objective.drafts else 0
         longest = min(settings.data.max_length, architecture.context) * (1 + blocks)
@@ -74,16 +77,22 @@ def require_memory(settings: TrainSettings, architecture: Architecture, device: 
     memory, on_gpu = free_memory(device), device.type == "cuda"
     rows = min(settings.trainer.micro_batch_rows or MIN_MICRO_BATCH, MIN_MICRO_BATCH)
     logits = min(rows * architecture.config.vocab_size, CHUNK_LOGITS)
-    working = _head_bytes(architecture, logits) + rows * _activation_bytes(architecture)[1]
-    states = _state_bytes(architecture, device, frozen_copy=bool(settings.objective.hold))
+    working = _head_bytes(architecture, logits) + rows * _activation_bytes(settings.objective, architecture)[1]
+    states = _state_bytes(settings.objective, architecture, device)
     shards = ranks if settings.trainer.strategy == "fsdp" else 1
     if (needed := states / shards + working) <= memory:
         return
     ways = []
-    if _state_bytes(architecture, device, frozen_copy=False) / shards + working <= memory:
+    if (
+        _state_bytes(settings.objective.model_copy(update={"hold": 0}), architecture, device) / shards + working
+        <= memory
+    ):
         ways.append("objective.hold=0")
-    if on_gpu and working < USABLE_MEMORY * memory:
+    if on_gpu and not settings.objective.drafter and working < USABLE_MEMORY * memory:
         ways.append(f"trainer=fsdp on {int(states / (USABLE_MEMORY * memory - working)) + 1} such GPUs")
+    as_drafter = settings.objective.model_copy(update={"drafter": USUAL_DRAFTER})
+    if not settings.objective.drafter and _state_bytes(as_drafter, architecture, device) + working <= memory:
+        ways.append("objective=drafter, which leaves the model frozen")
     ways.append(f"a GPU of {needed / USABLE_MEMORY / 1e9:,.0f} GB")
     ways.append(f"a model of about {architecture.parameters * USABLE_MEMORY * memory / needed / 1e6:,.0f}M parameters")
     raise BitMTPError(
@@ -99,7 +108,9 @@ def require_disk(settings: TrainSettings, architecture: Architecture, checkpoint
         raise BitMTPError(f"cannot write to {folder}; choose another out=")
     largest = RESUME_BYTES if settings.trainer.keep_latents else MODEL_BYTES
     first = 0 if (settings.out / RESUME).exists() else MODEL_BYTES + RESUME_BYTES * settings.trainer.keep_latents
-    needed = architecture.parameters * (first + largest if first and checkpoints > 1 else first or largest)
+    trained = _trained_parameters(settings.objective, architecture)
+    needed = trained * (first + largest if first and checkpoints > 1 else first or largest)
+    needed += MODEL_BYTES * architecture.parameters if first and settings.objective.drafter else 0  # the model's copy
     if needed > (free := shutil.disk_usage(folder).free):
         smaller = f", or pass trainer.keep_latents=false to save {architecture.parameters * MODEL_BYTES / 1e9:,.1f} GB"
         raise BitMTPError(
@@ -132,9 +143,16 @@ def _dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
-def _state_bytes(architecture: Architecture, device: torch.device, frozen_copy: bool) -> int:
+def _trained_parameters(objective: ObjectiveSettings, architecture: Architecture) -> int:
+    if not (drafter := objective.drafter):
+        return architecture.parameters
+    return sum(map(math.prod, drafter_shapes(architecture, drafter.layers, drafter.drafts).values()))
+
+
+def _state_bytes(objective: ObjectiveSettings, architecture: Architecture, device: torch.device) -> int:
     """The optimiser's, and the networks' weights: all that FSDP shards."""
-    return (OPTIMISER_BYTES + (1 + frozen_copy) * _dtype(device).itemsize) * architecture.parameters
+    size, frozen = _dtype(device).itemsize, architecture.parameters if objective.hold or objective.drafter else 0
+    return (OPTIMISER_BYTES + size) * _trained_parameters(objective, architecture) + size * frozen
 
 
 def _head_bytes(architecture: Architecture, logits: int) -> int:
@@ -142,10 +160,12 @@ def _head_bytes(architecture: Architecture, logits: int) -> int:
     return 8 * architecture.config.vocab_size * architecture.config.hidden_size + 6 * logits
 
 
-def _activation_bytes(architecture: Architecture) -> tuple[int, int]:
+def _activation_bytes(objective: ObjectiveSettings, architecture: Architecture) -> tuple[int, int]:
     """For a row: held by every layer, or with gradient checkpointing, only their inputs and the layers at work."""
     config = architecture.config
     layer = 16 * config.hidden_size + 8 * config.intermediate_size
+    if objective.drafter:  # nothing is recomputed; its inputs, attention and selector take about three more layers'
+        return ((objective.drafter.layers + 3) * layer,) * 2
     return config.num_hidden_layers * layer, config.num_hidden_layers * 2 * config.hidden_size + 3 * layer
 
 

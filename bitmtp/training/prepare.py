@@ -50,8 +50,10 @@ class Prepared(NamedTuple):
         start, schedule = self.start, self.schedule
         data = f"{len(self.parts)} corpora" if len(self.parts) > 1 else self.parts[0][0]
         held_out = f", with {len(self.held_out):,} others held out" if self.held_out else ""
+        size = f"{start.architecture.parameters / 1e6:,.1f}M parameters"
+        trained = f"a drafter for a frozen model of {size}" if start.frozen else f"{size} from {start.kind} weights"
         return (
-            f"{start.architecture.parameters / 1e6:,.1f}M parameters from {start.kind} weights: {schedule.steps:,} "
+            f"{trained}: {schedule.steps:,} "
             f"steps of {schedule.batch_size} examples out of {len(self.examples):,} from {data}{held_out}, "
             f"at a learning rate of {schedule.peak_learning_rate:.2g}"
         )
@@ -96,7 +98,8 @@ def _prepare(settings: TrainSettings, earlier: Inputs | None, device: torch.devi
         _require_same_start(start, checkpoint, settings)
 
     max_length = min(settings.data.max_length, start.architecture.context)
-    tokenised = [(records.corpus, tokenize(records, start.chat, max_length)) for records in corpora]
+    only_prompts = start.frozen and bool(settings.objective.regenerate)
+    tokenised = [(records.corpus, tokenize(records, start.chat, max_length, only_prompts)) for records in corpora]
     parts, given = tokenised[: len(training)], tokenised[len(training) :]
     examples = Examples.join([part for _, part in parts])
     count = earlier.held_out if earlier else held_out_count(settings.data, examples)
@@ -135,7 +138,7 @@ def _open_model(settings: TrainSettings, pinned: Inputs, device: torch.device, r
         return None
     checkpoint = Checkpoint(locate(source.name, source.revision), model.weights, model.int8_activations)
     if not settings.dry_run:
-        for _ in checkpoint.model.weights(device):  # a damaged tensor should not wait for the tokenising
+        for _ in checkpoint.model.checked_weights(device):  # a damaged tensor should not wait for the tokenising
             pass
     return checkpoint
 

@@ -13,9 +13,8 @@ from bitmtp.data.steps import StepData
 from bitmtp.models.architecture import Architecture
 from bitmtp.models.checkpoint import save_model
 from bitmtp.models.model import Model
-from bitmtp.quant.packing import PackedMatrix
 from bitmtp.quant.scheme import Quantization
-from bitmtp.training.distributed import placed_like, shard
+from bitmtp.training.distributed import shard
 from bitmtp.training.module import TernaryModule
 from bitmtp.training.network import Network, Outputs, padded_vocabulary
 from bitmtp.training.objective import chunks, loss_metrics, objective_class, reach
@@ -84,7 +83,7 @@ class QATModule(TernaryModule):
     def save_model(self, folder: Path) -> None:
         model = self.current_model()
         if self.trainer.is_global_zero:
-            save_model(model, self.chat, folder, "grid", self.start.licences, self.plan.device)
+            save_model(model, self.chat, folder, "grid", self.start.folder, self.plan.device)
 
     def _network(self, architecture: Architecture, scheme: Quantization | None) -> Network:
         network = Network(architecture, scheme, self.plan)
@@ -92,14 +91,11 @@ class QATModule(TernaryModule):
             shard(network, network.model.layers, self.plan.device)
         return network
 
-    @torch.no_grad()
     def _load_original(self, model: Model) -> Network:
         """Its weights still ask for gradients, so that it shares compiled graphs with validation."""
         original = self._network(model.architecture, model.quantization).eval()
         original.head_rows = padded_vocabulary(self.start.architecture)
-        for name, weight in model.weights(self.plan.device):
-            target = original.get_parameter(name)
-            target.copy_(placed_like(target, weight.unpack().dense() if isinstance(weight, PackedMatrix) else weight))
+        original.load(model.weights(self.plan.device))
         return original
 
     @torch.no_grad()

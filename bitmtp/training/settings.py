@@ -12,16 +12,23 @@ from bitmtp.models.settings import ModelSettings
 from bitmtp.schema import BlockSize, Schema
 from bitmtp.tracking import LoggerSettings
 
-StartKind = Literal["random", "float", "ternary"]
+StartKind = Literal["random", "float", "ternary", "frozen"]
 
 USUAL_RECIPE = {"batch_size": 32, "clip": 1.0, "epochs": 1.0}
+DRAFTER_RECIPE = {"batch_size": 64, "clip": 1.0, "epochs": 6.0}
 EMBEDDED_EPOCHS = 3.0
 PAPER_BLOCK_SIZE = 8
 # A ternary model is fine-tuned as in the paper. Other starts have all their codes yet to learn.
 LEARNING_RATES = {"ternary": 2e-5, "float": 5e-4}
-RANDOM_RATE_TIMES_WIDTH = 0.3
+RATES_TIMES_WIDTH = {"random": 0.3, "frozen": 1.2}  # the second is a drafter's
 # Validating an example costs about a third of training on it, so validation takes 1.3% of a long run.
 TRAINED_PER_VALIDATED, FEWEST_STEPS_BETWEEN = 25, 100
+
+
+class DrafterSettings(Schema):
+    layers: PositiveInt
+    drafts: int = Field(ge=1, le=15)
+    blocks: PositiveInt
 
 
 class ObjectiveSettings(Schema):
@@ -37,14 +44,18 @@ class ObjectiveSettings(Schema):
     hold: NonNegativeFloat = 0.0
     sharpness: float | None = Field(default=None, gt=0, le=100)
     reach: bool = False
+    drafter: DrafterSettings | None = (
+        None  # trains one for the frozen model, in place of all the above but `regenerate`
+    )
 
     @property
     def drafts(self) -> bool:
-        return self.name != "sft"
+        """Whether the model itself learns mask blocks."""
+        return self.name != "sft" and not self.drafter
 
     @property
     def learns_from_start(self) -> bool:
-        return bool(self.regenerate or self.hold)
+        return bool(self.regenerate or self.hold or self.drafter)
 
 
 class TrainerSettings(Schema):
@@ -110,7 +121,7 @@ class TrainSettings(Schema):
             recipe |= self.model.default_trainer or {}
         elif data["path"] in (None, "", EMBEDDED):
             data["path"], recipe["epochs"] = EMBEDDED, EMBEDDED_EPOCHS
-        given = self.trainer.model_dump()
+        given, recipe = self.trainer.model_dump(), DRAFTER_RECIPE if self.objective.drafter else recipe
         trainer: dict[str, Any] = given | {key: value for key, value in recipe.items() if given.get(key) is None}
         return self.model_copy(update={"data": DataSettings(**data), "trainer": TrainerSettings(**trainer)})
 
@@ -123,7 +134,9 @@ class TrainSettings(Schema):
         return Schedule(
             steps=steps,
             batch_size=given.batch_size,
-            peak_learning_rate=given.learning_rate or LEARNING_RATES.get(start, RANDOM_RATE_TIMES_WIDTH / hidden_size),
+            peak_learning_rate=given.learning_rate
+            or LEARNING_RATES.get(start)
+            or RATES_TIMES_WIDTH[start] / hidden_size,
             warmup_steps=round(given.warmup * steps),
             decays=given.schedule == "linear" if given.schedule else start != "ternary",
             clip=given.clip,

@@ -12,6 +12,7 @@ from bitmtp.errors import BitMTPError
 from bitmtp.models.architecture import Architecture
 from bitmtp.models.chat import Chat
 from bitmtp.models.checkpoint import Checkpoint
+from bitmtp.models.drafter import new_drafter_config
 from bitmtp.models.forms import Latent
 from bitmtp.models.model import Drafting, Model, Weights, block_size_of, new_quantization, pack_matrix
 from bitmtp.models.settings import ModelSettings
@@ -38,13 +39,16 @@ class Start:
     chat: Chat
     drafting: Drafting | None
     original: Model | None = None  # before any rounding
-    licences: Path | None = None
+    folder: Path | None = None  # the original's
     stored_latent: Callable[[str], Tensor | None] = lambda name: None  # behind a matrix of a ternary original
+    frozen: bool = False  # only a drafter is trained, and `scheme` is the drafter's
 
     @property
     def kind(self) -> StartKind:
         if self.original is None:
             return "random"
+        if self.frozen:
+            return "frozen"
         return "ternary" if self.original.quantization else "float"
 
     @property
@@ -84,7 +88,9 @@ def random_architecture(settings: ModelSettings, objective: ObjectiveSettings) -
     if settings.shape is None:
         raise BitMTPError("model.path is null, and this model config has no shape for random weights")
     if objective.learns_from_start:
-        raise BitMTPError("objective=distill learns from a starting model: name one, or train it with objective=sft")
+        raise BitMTPError(
+            f"objective={objective.name} learns from a starting model: name one, or train it with objective=sft"
+        )
     # Its first token ends a turn: see `Chat.learn`.
     return Architecture.from_dict(settings.shape | {"bos_token_id": None, "eos_token_id": 0})
 
@@ -94,6 +100,18 @@ def from_checkpoint(
 ) -> Start:
     """`resumed` is the quantiser of a run that already has latents of its own."""
     model, chat = checkpoint.model, checkpoint.chat()
+    if options := objective.drafter:
+        settings.require_agreement(model.quantization)
+        scheme = new_drafter_config(model.architecture, options.layers, options.drafts, "").quantization
+        if model.drafter and (model.drafter.config.layers, model.drafter.config.drafts) != (
+            options.layers,
+            options.drafts,
+        ):
+            raise BitMTPError(
+                f"{checkpoint.source.name} has a drafter of {model.drafter.config.layers} layers and "
+                f"{model.drafter.config.drafts} drafts: continue it with those, or start from the model without it"
+            )
+        return Start(model.architecture, scheme, chat, None, model, checkpoint.source.folder, frozen=True)
     scheme = model.quantization or new_quantization(model.architecture, settings)
     settings.require_agreement(scheme)
     run_latents = {} if resumed else _latents_of_its_run(checkpoint)

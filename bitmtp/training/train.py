@@ -30,6 +30,7 @@ from bitmtp.training.callbacks import (
 from bitmtp.training.checkpoints import Checkpointer, ResumeIO
 from bitmtp.training.data import ChatDataModule
 from bitmtp.training.distributed import Ranks
+from bitmtp.training.drafter import DrafterModule
 from bitmtp.training.launch import Signals, launch
 from bitmtp.training.module import Diverged
 from bitmtp.training.plan import make_plan, out_of_memory
@@ -45,6 +46,8 @@ Instantiate = Callable[[dict[str, Any]], object]  # makes an entry of `callbacks
 def train(settings: TrainSettings, set_up_logging: Callable[[], None], instantiate: Instantiate) -> None:
     """An unfinished run with these settings is resumed."""
     settings, device = settings.with_recipe(), pick_device(settings.device)
+    if settings.objective.drafter and settings.trainer.strategy == "fsdp":
+        raise BitMTPError("a drafter is too small to be worth sharding: use trainer=ddp")
     if settings.dry_run:
         _users_callbacks(settings, instantiate)
         return prepare(settings, [], device, 1).show()
@@ -142,7 +145,7 @@ def _fit(trainer: Trainer, settings: TrainSettings, prepared: Prepared) -> None:
             f"The first step compiles, for a minute or two. A micro-batch has at most {plan.micro_batch_rows:,} rows"
         )
     module, data = (
-        QATModule(settings, prepared.start, prepared.schedule, plan),
+        (DrafterModule if prepared.start.frozen else QATModule)(settings, prepared.start, prepared.schedule, plan),
         ChatDataModule(settings, prepared, plan),
     )
     try:
@@ -171,7 +174,7 @@ def _announce(settings: TrainSettings, prepared: Prepared, device: torch.device,
     if prepared.start.kind == "float":
         log.warning(
             "This is a float model, and training rounds it to ternary weights. That destroys most of what it knows, "
-            "and only long training wins it back"
+            "and only long training wins it back. To make it faster and leave it as it is, use objective=drafter"
         )
     if prepared.steps_done:
         log.info(f"Resuming {settings.out} after step {prepared.steps_done:,}")

@@ -82,7 +82,10 @@ def test_bench_times_every_mode_a_new_process_and_transformers(command):
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in printed.splitlines() if "|" in line]
     steps, runtimes = ([row for row in rows if len(row) == columns][2:] for columns in (5, 3))
     assert printed.startswith("Random weights")
-    assert {row[0] for row in steps} == {*MODES, "fused, no backoff"} and "16" in [row[1] for row in steps]
+    assert {row[0] for row in steps} == {
+        *MODES,
+        *(f"{name}, no backoff" for name in ("fused", "tree", "lookup")),
+    } and "16" in [row[1] for row in steps]
     assert [row[0].split(",")[0] for row in runtimes] == ["BitMTP", "Transformers"]
     assert all(text in printed for text in ("Memory floor", "packed folder to its first token", "cache of 4,096"))
 

@@ -38,8 +38,8 @@ def test_a_limit_takes_a_seeded_sample_of_a_corpus_that_is_grouped_by_source(hub
     hub.push("some/numbers", write(range(400)))
     tokenize, drawn = tokenising.tokenize, []
 
-    def watched(records, chat, length):
-        drawn.append(answers(found := tokenize(records, chat, length), chat))
+    def watched(records, chat, *options):
+        drawn.append(answers(found := tokenize(records, chat, *options), chat))
         return found
 
     monkeypatch.setattr("bitmtp.training.prepare.tokenize", watched)

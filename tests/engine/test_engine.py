@@ -20,7 +20,8 @@ from tests.checkpoints import TERNARY_FORMS, VOCABULARY, bonsai
 from tests.engine import paper
 from tests.helpers import DEVICE, DEVICES, ON_GPU, ROOT, edit_json, needs_gpu, questions, relative_error
 
-LOSSLESS = ["spec", "fused", Mode(name="fused", lookahead=3), Mode(name="fused", lookahead=None, rows=64)]
+WITHOUT_A_DRAFTER = [name for name in MODES if name != "tree"]
+LOSSLESS = ["spec", "fused", "lookup", Mode(name="fused", lookahead=3), Mode(name="fused", lookahead=None, rows=64)]
 
 
 @pytest.fixture(scope="module", params=DEVICES)
@@ -81,7 +82,7 @@ def test_a_rows_logits_have_the_same_bits_at_every_width(tmp_path, form, device)
     TERNARY_FORMS[form](tmp_path)
     engine = Engine.from_pretrained(tmp_path, device)
     ids = random.Random(0).choices(range(VOCABULARY), k=110)
-    decoder = engine.decoder(len(ids))
+    decoder, model = engine.decoder(len(ids)), engine.transformer
 
     def logits(width):
         decoder.prefill(0, ids[:50], len(ids), GREEDY, 0)
@@ -89,7 +90,7 @@ def test_a_rows_logits_have_the_same_bits_at_every_width(tmp_path, form, device)
         for slots in torch.arange(49, 109, device=device).view(-1, 1, width):
             slots = slots.clone()
             rows = Rows(torch.tensor(ids, device=device)[slots], slots, slots, slots, decoder.batch.sequences)
-            passes.append(engine.transformer.logits(*engine.transformer.forward(rows, decoder.cache)))
+            passes.append(model.logits(model.head_input(model.forward(rows, decoder.cache))))
         return torch.cat(passes)
 
     plain = logits(1)
@@ -147,7 +148,7 @@ def test_likelihoods_are_read_from_the_logits(engine):
 def test_generation_ends_at_the_context_limit(tmp_path):
     TERNARY_FORMS["authors-d4"](tmp_path)
     engine = Engine.from_pretrained(tmp_path)
-    for mode in MODES:
+    for mode in WITHOUT_A_DRAFTER:
         out = engine.generate([7] * 509, mode, 100)
         assert (len(out.token_ids), out.finish_reason) == (3, "length")
     with pytest.raises(BitMTPError, match="512 tokens, too many for the model's context of 512"):
@@ -172,6 +173,7 @@ def test_every_eos_id_stops(tmp_path):
         ({"prompt": [{"content": "a"}]}, "role"),
         ({"prompt": "a", "decode": "beam"}, "decode must be one of"),
         ({"prompt": "a", "decode": "spec"}, "not trained to make them"),
+        ({"prompt": "a", "decode": "tree"}, "has no drafter: use decode=lookup, or train a drafter"),
         ({"prompt": "a", "stop": [""]}, "stop string"),
         ({"prompt": "a", "max_new_tokens": -1}, "max_new_tokens"),
         ({"prompt": "a", "temperature": -1}, "temperature"),
@@ -238,7 +240,7 @@ def test_an_interrupt_leaves_the_engine_usable(engine, run, monkeypatch, owner, 
     ]
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", WITHOUT_A_DRAFTER)
 def test_a_batch_gives_each_prompt_what_it_gets_alone(engine, mode):
     prompts = [*questions(7), [9] * 300, [5]]
     alone = [engine.generate(prompt, mode, 40, stop="=") for prompt in prompts]

@@ -22,6 +22,7 @@ from tests.engine import paper
 from tests.helpers import DEVICE, ON_GPU, ROOT
 
 MASK, NEW_TOKENS = 50, 40
+MASK_MODES = {name: mode for name, mode in MODES.items() if mode.source == "masks"}
 HONEST = "as often as it is confident"
 
 
@@ -63,7 +64,11 @@ class ToyModel:
         cache[rows.sequences[:, None], rows.slots] = rows.tokens
         return rows, cache
 
-    def logits(self, rows, cache, prefill, only_top=False):
+    def head_input(self, stream):
+        return stream
+
+    def logits(self, x, prefill, only_top=False):
+        rows, cache = x
         self.widths.append(rows.slots.shape[1])
         slots = torch.arange(cache.shape[1], device=self.device)
         sees = reference.visible(slots, *(x[..., None] for x in (rows.slots, rows.positions, rows.parents)))
@@ -153,7 +158,11 @@ def test_more_rows_more_places_to_draft_from_and_second_choices_each_save_passes
 
 @pytest.mark.parametrize(
     ("mode", "block_size"),
-    [*((mode, 8) for mode in MODES.values()), (fused(rows=13, lookahead=2), 5), (fused(rows=32, threshold=0.6), 8)],
+    [
+        *((mode, 8) for mode in MASK_MODES.values()),
+        (fused(rows=13, lookahead=2), 5),
+        (fused(rows=32, threshold=0.6), 8),
+    ],
 )
 def test_the_compiled_step_does_what_the_numpy_one_does(mode, block_size):
     triton, prompts = pytest.importorskip("bitmtp.kernels.triton"), [[3, 4, 5], [6]] if ON_GPU else [[3, 4]]
@@ -168,7 +177,10 @@ def served(model, prompts, caps, mode, size):
 
 
 @given(
-    st.lists(st.integers(1, 25), min_size=4, max_size=9), accuracies, st.integers(1, 4), st.sampled_from(list(MODES))
+    st.lists(st.integers(1, 25), min_size=4, max_size=9),
+    accuracies,
+    st.integers(1, 4),
+    st.sampled_from(list(MASK_MODES)),
 )
 def test_a_refilled_batch_gives_each_prompt_what_it_gets_alone(caps, accuracy, size, name):
     model, prompts = ToyModel(accuracy), [[index] * (1 + cap % 7) for index, cap in enumerate(caps)]

@@ -158,7 +158,7 @@ def test_attention_has_the_same_bits_alone_and_in_a_wide_pass(model, cached):
     wide = triton.attend(queries, rows, cache, finish, False).values
     assert relative_error(wide, reference.attend(queries, rows, cache, finish, False).values) < 5e-3
     if ON_GPU:  # a batch compiles to other code
-        batch = Rows(*(torch.cat([field] * 3) for field in rows))
+        batch = Rows(*(torch.cat([field] * 3) for field in rows[:5]))
         assert torch.equal(triton.attend(torch.cat([queries] * 3), batch, cache, finish, False).values[-11:], wide)
     for row in range(5):
         alone = Rows(*(field[:, row : row + 1].clone() for field in rows[:4]), rows.sequences)

@@ -5,9 +5,22 @@ The same instructions compute each row, whatever lies beside it, so its bits do 
 
 from bitmtp.kernels.numba.attention import attend
 from bitmtp.kernels.numba.matmul import gate, linear, prepare
-from bitmtp.kernels.reference import add_residual, embed, for_each_sequence, perturb, refine, rotate, top_tokens
+from bitmtp.kernels.reference import (
+    add_residual,
+    commit,
+    embed,
+    find_copies,
+    for_each_sequence,
+    join,
+    link,
+    perturb,
+    raise_hints,
+    refine,
+    rotate,
+    top_tokens,
+)
 
 __all__ = [
-    "add_residual", "attend", "embed", "for_each_sequence", "gate", "linear", "perturb", "prepare", "refine",
-    "rotate", "top_tokens",
+    "add_residual", "attend", "commit", "embed", "find_copies", "for_each_sequence", "gate", "join", "linear", "link",
+    "perturb", "prepare", "raise_hints", "refine", "rotate", "top_tokens",
 ]  # fmt: skip

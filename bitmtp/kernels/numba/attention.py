@@ -4,25 +4,40 @@ import math
 
 import numpy as np
 import torch
-from numba import prange
+from numba import njit, prange
 from torch import Tensor
 
 from bitmtp.kernels import reference
 from bitmtp.kernels.numba.threads import dot, run, threaded_in_any_order
 from bitmtp.kernels.operands import Activations, Finish, Rows
 
+NONE = torch.zeros(0, 0, dtype=torch.int64)  # for a field that the rows lack
+
 
 def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: bool) -> Activations:
     if prefill or cache.dtype != torch.float32:
         return reference.attend(queries, rows, cache, finish, prefill)
-    mixed = run(_attention, queries, cache, *rows[1:])
+    mixed = run(_attention, queries, cache, *(NONE if field is None else field for field in rows[1:]))
     return reference.add_residual(mixed.flatten(1), None, finish)
+
+
+@njit(cache=True)
+def _slots_by_position(
+    slots: np.ndarray, positions: np.ndarray, column: int, parent: int, ancestors: int
+) -> np.ndarray:
+    """Of the keys that a row sees. It sums them in this order, so its bits do not depend on where they lie."""
+    seen = np.arange(positions[column] + 1)
+    seen[parent + 1 :] += slots[column] - positions[column]
+    for row in range(1, column + 1):
+        if ancestors and ancestors >> (row - 1) & 1:
+            seen[positions[row]] = slots[row]
+    return seen
 
 
 @threaded_in_any_order
 def _attention(
     queries: np.ndarray, cache: np.ndarray, slots: np.ndarray, positions: np.ndarray, parents: np.ndarray,
-    sequences: np.ndarray,
+    sequences: np.ndarray, ancestors: np.ndarray, starts: np.ndarray,
 ) -> np.ndarray:  # fmt: skip
     (_, heads, size), kv_heads, width = queries.shape, cache.shape[1] // 2, slots.shape[1]
     out = np.empty_like(queries)
@@ -31,14 +46,15 @@ def _attention(
         kv_head = head * kv_heads // heads
         keys, values = cache[sequences[sequence], kv_head], cache[sequences[sequence], kv_heads + kv_head]
         for column in range(width):
-            row, parent, position = sequence * width + column, parents[sequence, column], positions[sequence, column]
-            skipped = slots[sequence, column] - position  # the slots between its parent and its own block
-            scores, mixed = np.empty(position + 1, np.float32), np.zeros(size, np.float32)
-            for t in range(position + 1):
-                scores[t] = dot(queries[row, head], keys[t + skipped * (t > parent)]) / np.float32(math.sqrt(size))
+            row, lineage = sequence * width + column, ancestors[sequence, column] if len(ancestors) else 0
+            seen = _slots_by_position(slots[sequence], positions[sequence], column, parents[sequence, column], lineage)
+            start = starts[sequence, column] if len(starts) else 0
+            scores, mixed = np.empty(len(seen) - start, np.float32), np.zeros(size, np.float32)
+            for t in range(len(scores)):
+                scores[t] = dot(queries[row, head], keys[seen[start + t]]) / np.float32(math.sqrt(size))
             best, weight = scores.max(), np.float32(0)
-            for t in range(position + 1):
-                share, value = np.exp(scores[t] - best), values[t + skipped * (t > parent)]
+            for t in range(len(scores)):
+                share, value = np.exp(scores[t] - best), values[seen[start + t]]
                 weight += share
                 for d in range(size):
                     mixed[d] += share * value[d]

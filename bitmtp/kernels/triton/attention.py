@@ -2,6 +2,9 @@
 
 Keys are cut into chunks at fixed slots and dealt in turn to a fixed number of programs, whose results
 are then merged. So the cost follows the context in use, though a CUDA Graph fixes the grid.
+
+A tree's rows lie in other slots than plain decoding would give them, and sums depend on a key's place in its chunk. So
+for the one or two splits that hold this pass's positions, each row has a program that gathers its keys by position.
 """
 
 import math
@@ -27,18 +30,19 @@ def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: 
     splits, chunk = 1 if prefill else SPLITS, min(LONGEST_CHUNK, MOST_CHUNK_BYTES // (size * cache.itemsize))
     means = queries.new_empty(count, splits, heads, size)
     log_weights = queries.new_empty(count, splits, heads, dtype=torch.float32)
+    tree_rows = 0 if rows.ancestors is None else width
     launch(
-        _attend_kernel, (batch * kv_heads, triton.cdiv(width * heads // kv_heads, chunk), splits),
-        queries, cache, rows.slots, rows.positions, rows.parents, rows.sequences, means, log_weights, width, capacity,
+        _attend_kernel, (batch * kv_heads, triton.cdiv(width * heads // kv_heads, chunk), splits + 2 * tree_rows),
+        queries, cache, *rows[1:], means, log_weights, width, capacity, TREE_ROWS=triton.next_power_of_2(tree_rows),
         SCALE=math.log2(math.e) / math.sqrt(size), HEADS=heads, KV_HEADS=kv_heads, SIZE=size,
         CHUNK=chunk, SPLITS=splits, num_stages=3 if prefill else 1,  # in a pass, buffers would crowd out early kernels
         maxnreg=REGISTERS_IN_A_BATCH if batch > 2 else None,
     )  # fmt: skip
     out = empty_activations(count, heads * size, finish, queries.device)
     launch(
-        _merge_kernel, (count,), means, log_weights, rows.slots, finish.gain, *out, finish.eps,
-        HEADS=heads, HEAD_BLOCK=triton.next_power_of_2(heads), SIZE=size, CHUNK=chunk, SPLITS=splits,
-        **row_options(heads * size),
+        _merge_kernel, (count,), means, log_weights, rows.positions if tree_rows else rows.slots, rows.starts,
+        finish.gain, *out, finish.eps, HEADS=heads, HEAD_BLOCK=triton.next_power_of_2(heads), SIZE=size, CHUNK=chunk,
+        SPLITS=splits, **row_options(heads * size),
     )  # fmt: skip
     return out
 
@@ -47,6 +51,15 @@ def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: 
 def _bias(t: tl.tensor, slot: tl.tensor, before_block: tl.tensor, parent: tl.tensor) -> tl.tensor:
     """[queries, keys]: 0 where a row sees the slot `t`, as `Rows` describes."""
     return tl.where((t <= parent) | ((t <= slot) & (t > before_block)), 0.0, float("-inf"))
+
+
+@triton.jit
+def _slots_at(t: tl.tensor, path: tl.tuple) -> tl.tensor:
+    """[keys, 1]: the slots that hold the positions `t`, given the positions and slots of a tree row's path."""
+    slots = t[:, None]
+    if path is not None:
+        slots = tl.maximum(slots, tl.max(tl.where(slots == path[0][None, :], path[1][None, :], 0), 1, keep_dims=True))
+    return slots
 
 
 @triton.jit
@@ -75,31 +88,50 @@ def _add_chunk(
 @triton.jit(do_not_specialize=["width", "capacity"])
 def _attend_kernel(
     queries: tl.tensor, cache: tl.tensor, slots: tl.tensor, positions: tl.tensor, parents: tl.tensor,
-    sequences: tl.tensor, means: tl.tensor, log_weights: tl.tensor, width: tl.tensor, capacity: tl.tensor,
-    SCALE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    sequences: tl.tensor, ancestors: tl.tensor, starts: tl.tensor, means: tl.tensor, log_weights: tl.tensor,
+    width: tl.tensor, capacity: tl.tensor,
+    TREE_ROWS: tl.constexpr, SCALE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
     CHUNK: tl.constexpr, SPLITS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     SHARING: tl.constexpr = HEADS // KV_HEADS
     sequence, kv_head, split = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS, tl.program_id(2)
     query, d = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)[:, None], tl.arange(0, SIZE)[None, :]
-    row = sequence * width + tl.minimum(query // SHARING, width - 1)
+    first_row, count, path = sequence * width, width, None
+    cached = tl.load(slots + first_row).to(tl.int32)
+    end = cached + tl.minimum(tl.cdiv((tl.program_id(1) + 1) * CHUNK, SHARING), width)
+    if ancestors is not None:
+        node, tail, alone = tl.arange(0, TREE_ROWS), cached // CHUNK, split >= SPLITS
+        own, second = tl.maximum(split - SPLITS, 0) // 2, split % 2
+        places = tl.load(positions + first_row + node, mask=node < width, other=0).to(tl.int32)
+        on_path = (tl.load(ancestors + first_row + own) << 1 >> node & 1) != 0
+        path = (tl.where(on_path, places, -1), cached + node)
+        last_tail = tl.max(places) // CHUNK  # a tree is less deep than a chunk is long
+        is_needed = (tail + second <= last_tail) & (tl.program_id(1) == 0)
+        own_end = tl.where(is_needed, tl.load(positions + first_row + own).to(tl.int32) + 1, 0)
+        end = tl.where(alone, own_end, tl.where((split == tail % SPLITS) | (split == last_tail % SPLITS), 0, cached))
+        split, count = tl.where(alone, (tail + second) % SPLITS, split), tl.where(alone, 1, width)
+        first_row += own
+    row = first_row + tl.minimum(query // SHARING, count - 1)
     head = kv_head * SHARING + query % SHARING
     slot, parent = tl.load(slots + row).to(tl.int32), tl.load(parents + row).to(tl.int32)
     before_block = slot - (tl.load(positions + row).to(tl.int32) - parent)
-    cached = tl.load(slots + sequence * width).to(tl.int32)
-    end = cached + tl.minimum(tl.cdiv((tl.program_id(1) + 1) * CHUNK, SHARING), width)
     keys = cache + (tl.load(sequences + sequence) * 2 * KV_HEADS + kv_head) * capacity * SIZE
+    if starts is not None:  # from here on, slots count from the window's start
+        skipped = tl.load(starts + first_row).to(tl.int32)
+        keys += skipped * SIZE
+        slot, parent, before_block = slot - skipped, parent - skipped, before_block - skipped
+        cached, end = cached - skipped, end - skipped
     values = keys + capacity.to(tl.int64) * KV_HEADS * SIZE
     if split * CHUNK >= end:
         return
 
     # The first chunk's keys from earlier passes arrive during the wait.
     t = split * CHUNK + tl.arange(0, CHUNK)
-    at, old, new = t[:, None] * SIZE + d, t[:, None] < cached, (t[:, None] >= cached) & (t[:, None] < end)
+    at, old, new = _slots_at(t, path) * SIZE + d, t[:, None] < cached, (t[:, None] >= cached) & (t[:, None] < end)
     k, v = tl.load(keys + at, mask=old, other=0.0), tl.load(values + at, mask=old, other=0.0)
     bias = _bias(t[None, :], slot, before_block, parent)
     queries += (row * HEADS + head) * SIZE + d
-    part, real = (row * SPLITS + split) * HEADS + head, query < width * SHARING
+    part, real = (row * SPLITS + split) * HEADS + head, query < count * SHARING
     _prefetch_chunk(keys, values, (split + SPLITS) * CHUNK, end, CHUNK, SIZE)
     wait_for_inputs(EARLY)
     let_next_start(EARLY)  # only now, or the next matmuls would pile up beside these large programs
@@ -108,7 +140,7 @@ def _attend_kernel(
     best, weight, total = _add_chunk(q, k, v, bias, tl.full((CHUNK, 1), NO_SCORE, tl.float32), 0.0, None, SCALE)
     for start in range((split + SPLITS) * CHUNK, end, SPLITS * CHUNK):
         t = start + tl.arange(0, CHUNK)
-        at = t[:, None] * SIZE + d
+        at = _slots_at(t, path) * SIZE + d
         k = tl.load(keys + at, mask=t[:, None] < end, other=0.0)
         v = tl.load(values + at, mask=t[:, None] < end, other=0.0)
         if SPLITS > 1:
@@ -122,7 +154,7 @@ def _attend_kernel(
 
 @triton.jit
 def _merge_kernel(
-    means: tl.tensor, log_weights: tl.tensor, slots: tl.tensor, gain: tl.tensor, out: tl.tensor,
+    means: tl.tensor, log_weights: tl.tensor, slots: tl.tensor, starts: tl.tensor, gain: tl.tensor, out: tl.tensor,
     out_scales: tl.tensor, eps: tl.tensor,
     HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr,
     SPLITS: tl.constexpr, EARLY: tl.constexpr,
@@ -132,6 +164,8 @@ def _merge_kernel(
     k = head * SIZE + tl.arange(0, SIZE)[None, :]
     gains = None if gain is None else tl.load(gain + k, mask=head < HEADS, other=0.0)
     slot = tl.load(slots + row).to(tl.int32)
+    if starts is not None:
+        slot -= tl.load(starts + row).to(tl.int32)
     log_weights += row * SPLITS * HEADS + head
     means += row * SPLITS * HEADS * SIZE + k
     wait_for_inputs(EARLY)

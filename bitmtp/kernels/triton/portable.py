@@ -10,11 +10,9 @@ import triton.language as tl
 
 from bitmtp.kernels.triton.launch import launch, let_next_start, wait_for_inputs
 
-WARPS = 4
-
 
 def for_each_sequence(
-    function: Callable[..., Any], constants: object, inputs: Sequence[Any], outputs: Sequence[Any]
+    function: Callable[..., Any], constants: object, inputs: Sequence[Any], outputs: Sequence[Any], warps: int = 4
 ) -> None:
     def sized(record: Any) -> tuple[Any, ...]:
         """Each field with its size, or 0 for a scalar."""
@@ -23,7 +21,7 @@ def for_each_sequence(
     records = tuple((tl.constexpr(type(record)), sized(record)) for record in inputs)
     launch(
         _each_sequence_kernel, (len(inputs[0][0]),), records, tuple(map(sized, outputs)), for_triton(function),
-        constants, num_warps=WARPS,
+        constants, num_warps=warps,
     )  # fmt: skip
 
 
@@ -34,6 +32,8 @@ def for_triton(function: Callable[..., Any]) -> triton.JITFunction:
     for name, value in function.__globals__.items():
         if isinstance(value, FunctionType) and value.__module__ == function.__module__:
             scope[name] = triton.jit(FunctionType(value.__code__, scope))
+        elif isinstance(value, FunctionType) and "xp" in value.__globals__:
+            scope[name] = for_triton(value)
         elif isinstance(value, type) and not issubclass(value, tuple):  # Triton looks up annotations too
             scope[name] = tl.constexpr(value)
     return scope[function.__name__]

@@ -1,0 +1,73 @@
+"""The data of a drafter's step: replies for the frozen model to read, and the places at which to draft."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bitmtp.data.packing import Sequences
+from bitmtp.data.rows import IGNORED, ExampleRows, example_rows
+from bitmtp.data.steps import StepData, Steps
+
+PADDING = 16  # lengths that suit dense attention
+
+
+class Blocks(NamedTuple):
+    """A block's anchor is the position of its newest token. Its row j predicts the token j + 1 places later."""
+
+    text: Sequences  # the examples, packed
+    replies: Tensor  # the rows of `text` that predict a reply's token
+    rows: Tensor  # [examples, length]: each position's row of `text`
+    anchors: Tensor  # [examples, blocks]
+    twins: Tensor  # [examples, blocks, drafts]: which of `replies` predicts what the block's row should
+    counted: Tensor  # the same shape: false past the end of a reply, and in a block that only pads
+
+
+class Anchored(NamedTuple):
+    rows: ExampleRows
+    anchors: np.ndarray
+    size: int  # its text and its blocks
+
+
+@dataclass(frozen=True)
+class BlockSteps(Steps):
+    """Validation takes consecutive anchors, along which it can follow a decoder."""
+
+    drafts: int = 1
+    blocks: int = 1
+
+    def lay_out(self, batch: dict[str, Any], rng: np.random.Generator) -> StepData:
+        examples = []
+        for ids, in_reply in zip(batch["ids"], batch["in_reply"], strict=True):
+            places = np.flatnonzero(in_reply[1:])
+            count = min(self.blocks, len(places))
+            run = places[rng.integers(len(places) - count + 1) :][:count]
+            anchors = run if self.in_order else rng.choice(places, count, replace=False)
+            rows = example_rows(ids, in_reply, None, places[:0])
+            examples.append(Anchored(rows, anchors, rows.size + self.blocks * self.drafts))
+        idle = [examples[0]._replace(anchors=examples[0].anchors[:0])]  # for a rank that must keep in step with others
+        groups = self.packing.share_out(examples, self.ranks)[self.rank :: self.ranks]
+        targets = sum(self._counted(example).sum() for example in examples)
+        return StepData([self._pack(group or idle) for group in groups], sum(e.size for e in examples), int(targets))
+
+    def _counted(self, example: Anchored) -> np.ndarray:
+        in_reply = np.pad(example.rows.targets != IGNORED, (0, self.drafts))
+        return in_reply[example.anchors[:, None] + np.arange(self.drafts)].cumprod(1)
+
+    def _pack(self, examples: list[Anchored]) -> Blocks:
+        text, slots = self.packing.lay_out([example.rows for example in examples])
+        in_reply = np.concatenate([example.rows.targets != IGNORED for example in examples])
+        sizes = np.array([example.rows.size for example in examples])
+        firsts, length = np.cumsum(sizes) - sizes, -(-sizes.max() // PADDING) * PADDING
+        anchors = np.zeros((len(examples), self.blocks), dtype=np.int64)
+        counted = np.zeros((*anchors.shape, self.drafts), dtype=bool)
+        for index, example in enumerate(examples):
+            anchors[index, : len(example.anchors)] = example.anchors
+            counted[index, : len(example.anchors)] = self._counted(example)
+        rows = slots[firsts[:, None] + np.minimum(np.arange(length), sizes[:, None] - 1)]
+        twins = (np.cumsum(in_reply) - 1)[
+            (firsts[:, None, None] + anchors[..., None] + np.arange(self.drafts)) * counted
+        ]
+        return Blocks(text, *map(torch.from_numpy, (slots[in_reply], rows, anchors, twins * counted, counted)))

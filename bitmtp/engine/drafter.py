@@ -1,0 +1,62 @@
+"""The forward pass of a frozen model's drafter, which borrows the model's embedding and head."""
+
+import torch
+from torch import Tensor
+
+from bitmtp.engine.state import Block, Proposal
+from bitmtp.engine.transformer import Stream, Transformer
+from bitmtp.kernels import reference
+from bitmtp.kernels.operands import Activations, Cache, Rows, Sampler, Selector
+from bitmtp.models.architecture import FINAL_NORM
+from bitmtp.models.drafter import CANDIDATES, Drafter
+from bitmtp.quant.packing import slabs
+
+
+class DraftModel:
+    def __init__(self, drafter: Drafter, model: Transformer) -> None:
+        self.config, self.model, self.kernels = drafter.config, model, model.kernels
+        weights: dict = {name: w.float() if isinstance(w, Tensor) else w for name, w in drafter.weights(model.device)}
+        self.layers = model.load_layers(weights, self.config.layers, int8=True)
+        self.finish_context, self.context = model.with_finish(
+            weights["context_norm.weight"], weights["context_proj.weight"], True
+        )
+        _, self.input = model.with_finish(None, weights["input_proj.weight"], True)
+        self.before_head = model.before_head._replace(gain=weights[FINAL_NORM])
+        self.gate = self.kernels.prepare(weights["selector_proj.weight"], self.before_head)
+        self.kinds = (weights["matches.weight"][:, None] + weights["places.weight"]).flatten(0, 1)
+
+        tokens = torch.arange(model.config.vocab_size, device=model.device)
+        parts = [tokens[rows] for rows in slabs(model.embedding.shape)]
+        mean = sum(reference.embed(model.embedding, part).sum(0) for part in parts) / len(tokens)
+        self.centres = torch.stack([mean, mean, torch.zeros_like(mean)])  # of the newest token, a hint and a context
+        projections = torch.cat([weights["previous.weight"], weights["candidate.weight"]])
+        normed = (reference.side_by_side([reference.embed(model.embedding, part)], mean) for part in parts)
+        tables = torch.cat([(part @ projections.T).to(model.dtype) for part in normed]).chunk(2, 1)
+        self.selector = Selector(tables[0].contiguous(), tables[1].contiguous(), weights["copy.weight"])
+
+    def read(self, taps: list[Tensor], head_input: Activations, rows: Rows, cache: Cache, prefill: bool) -> Tensor:
+        """Caches keys and values for rows that the model has run. Returns their context vectors, as int8 codes."""
+        ops = self.kernels
+        sums = ops.linear(ops.join([*taps, head_input.values], None), self.context, prefill)
+        context = ops.add_residual(sums[0], sums[1:] if len(sums) > 1 else None, self.finish_context)
+        for layer, stored in zip(self.layers, self._own(cache).layers, strict=True):
+            self.model.write_cache(layer, context, rows, stored, cache.angles, prefill)
+        return context.values
+
+    def propose(
+        self, block: Block, hints: Tensor, matched: Tensor, rows: Rows, cache: Cache, noise: Sampler | None
+    ) -> Proposal:
+        """With `noise`, candidates are ranked as sampling will rank them at their positions."""
+        ops, model = self.kernels, self.model
+        sources = (model.embedding, block.newest), (model.embedding, hints), (cache.contexts, block.sequences)
+        hidden, inputs = ops.embed(self.kinds, block.kinds), [ops.embed(*source) for source in sources]
+        start = Stream(hidden, ops.linear(ops.join(inputs, self.centres), self.input, False), [])
+        hidden, update, _ = model.run_layers(self.layers, "silu", start, rows, self._own(cache), prefill=False)
+        x = ops.add_residual(hidden, update, self.before_head)
+        gates, logits = ops.linear(x, self.gate, False), model.logits(x, rough=True)
+        ops.raise_hints(logits, gates, self.selector, hints, matched)
+        scores = ops.perturb(logits, rows.positions, noise) if noise else logits
+        return Proposal(*ops.link(*ops.top_tokens(scores, CANDIDATES), gates, self.selector, block.newest))
+
+    def _own(self, cache: Cache) -> Cache:
+        return cache._replace(layers=cache.layers[len(self.model.layers) :])

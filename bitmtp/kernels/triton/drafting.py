@@ -1,0 +1,179 @@
+"""The small operations around a drafter and its tree."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from bitmtp.kernels import operands
+from bitmtp.kernels.operands import Accepted, Activations, Cache, Finish, Rows, Selector
+from bitmtp.kernels.triton.launch import launch, let_next_start, wait_for_inputs
+from bitmtp.kernels.triton.rowwise import empty_activations, finish_row, row_options, sum_parts
+
+SEARCHED_AT_ONCE = 1024  # tokens
+LONGEST_MATCH = tl.constexpr(operands.LONGEST_MATCH)
+JOIN_EPS, LEAST_CHANCE = tl.constexpr(operands.JOIN_EPS), tl.constexpr(operands.LEAST_CHANCE)
+COPY_BIAS = tl.constexpr(operands.COPY_BIAS)
+
+
+def commit(cache: Cache, rows: Rows, accepted: Accepted, tokens: Tensor, contexts: Tensor | None) -> None:
+    layers, sequences, heads, capacity, size = cache.layers.shape
+    moves, features = rows.ancestors is not None, cache.contexts.shape[1]
+    launch(
+        _commit_kernel, (len(tokens), 1 + moves * layers * heads), cache.layers if moves else None, cache.tokens,
+        cache.contexts, rows.slots, rows.sequences, *accepted, tokens, contexts, rows.slots.shape[1], sequences,
+        capacity, HEADS=heads, SIZE=size, DEPTHS=tokens.shape[1], FEATURES=features,
+        BLOCK=triton.next_power_of_2(features),
+    )  # fmt: skip
+
+
+def find_copies(texts: Tensor, sequences: Tensor, newest: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    copies, matched = newest.new_empty(len(newest), count), torch.empty_like(newest)
+    launch(
+        _find_copies_kernel, (len(newest),), texts, sequences, newest, copies, matched, texts.shape[1],
+        COUNT=count, LANES=triton.next_power_of_2(count), BLOCK=SEARCHED_AT_ONCE, num_warps=8,
+    )  # fmt: skip
+    return copies, matched
+
+
+def join(parts: Sequence[Tensor], centres: Tensor | None) -> Activations:
+    (rows, size), lanes = parts[0].shape, triton.next_power_of_2(len(parts))
+    out = empty_activations(rows, len(parts) * size, Finish(None, 0.0, torch.int8), parts[0].device)
+    launch(
+        _join_kernel, (rows,), tuple(parts), centres, *out, SIZE=size, BLOCK=triton.next_power_of_2(size), LANES=lanes,
+        **row_options(lanes * size),
+    )  # fmt: skip
+    return out
+
+
+def raise_hints(logits: Tensor, gates: Tensor, selector: Selector, hints: Tensor, matched: Tensor) -> None:
+    launch(
+        _raise_hints_kernel, (len(logits),), logits, gates, selector.copy, hints, matched, VOCABULARY=logits.shape[1],
+        PARTS=len(gates), RANK=gates.shape[2], DRAFTS=hints.shape[1], num_warps=1,
+    )  # fmt: skip
+
+
+def link(
+    tokens: Tensor, confidence: Tensor, gates: Tensor, selector: Selector, newest: Tensor
+) -> tuple[Tensor, Tensor]:
+    (count, rows), (batch, drafts) = tokens.shape, newest.shape
+    candidates, chances = tokens.new_empty(batch, drafts * count), confidence.new_empty(batch, drafts * count * count)
+    launch(
+        _link_kernel, (rows,), tokens, confidence, gates, selector.previous, selector.candidate, newest, candidates,
+        chances, PARTS=len(gates), RANK=gates.shape[2], DRAFTS=drafts, COUNT=count,
+    )  # fmt: skip
+    return candidates, chances
+
+
+@triton.jit(do_not_specialize=["width", "batch_slots", "capacity"])
+def _commit_kernel(
+    layers: tl.tensor, texts: tl.tensor, last_contexts: tl.tensor, slots: tl.tensor, sequences: tl.tensor,
+    path: tl.tensor, last: tl.tensor, tokens: tl.tensor, contexts: tl.tensor, width: tl.tensor,
+    batch_slots: tl.tensor, capacity: tl.tensor,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, DEPTHS: tl.constexpr, FEATURES: tl.constexpr, BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """A sequence's first program notes its tokens and context, and each other moves one head of one layer."""
+    let_next_start(EARLY)
+    index, part, depth = tl.program_id(0), tl.program_id(1) - 1, tl.arange(0, DEPTHS)
+    sequence, cached = tl.load(sequences + index), tl.load(slots + index * width)
+    wait_for_inputs(EARLY)
+    if part < 0:
+        tl.store(texts + sequence * capacity + cached + 1 + depth, tl.load(tokens + index * DEPTHS + depth))
+        if contexts is not None:
+            k = tl.arange(0, BLOCK)
+            context = tl.load(contexts + (index * width + tl.load(last + index)) * FEATURES + k, mask=k < FEATURES)
+            tl.store(last_contexts + sequence * FEATURES + k, context, mask=k < FEATURES)
+    elif layers is not None:
+        head = (part // HEADS * batch_slots + sequence) * HEADS + part % HEADS
+        at = layers + (head * capacity + cached) * SIZE + tl.arange(0, SIZE)[None, :]
+        rows = tl.load(path + index * DEPTHS + depth)[:, None]
+        moved = tl.load(at + rows * SIZE, mask=rows > depth[:, None])
+        tl.debug_barrier()  # one row's new slot may be another's old one
+        tl.store(at + depth[:, None] * SIZE, moved, mask=rows > depth[:, None])
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def _find_copies_kernel(
+    texts: tl.tensor, sequences: tl.tensor, newests: tl.tensor, copies: tl.tensor, matched: tl.tensor,
+    capacity: tl.tensor, COUNT: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(EARLY)
+    wait_for_inputs(EARLY)
+    index = tl.program_id(0)
+    text, newest = texts + tl.load(sequences + index) * capacity, tl.load(newests + index).to(tl.int32)
+    bests = tl.zeros((BLOCK,), tl.int32)  # ordered by the match's length, then by its end
+    for first in range(0, newest, BLOCK):
+        ends = first + tl.arange(0, BLOCK)
+        matching, lengths = ends < newest, tl.zeros((BLOCK,), tl.int32)
+        for back in tl.static_range(LONGEST_MATCH):
+            earlier = tl.load(text + ends - back, mask=(ends >= back) & (ends < newest), other=-1)
+            matching &= earlier == tl.load(text + newest - back, mask=newest >= back, other=-2)
+            lengths += matching.to(tl.int32)
+        bests = tl.maximum(bests, tl.where(ends < newest, lengths * capacity + ends, 0))
+    best, lane = tl.max(bests), tl.arange(0, LANES)
+    end = tl.where(newest > 0, best % capacity, -1)
+    tl.store(copies + index * COUNT + lane, tl.load(text + end + 1 + lane % (newest - end)), mask=lane < COUNT)
+    tl.store(matched + index, best // capacity)
+
+
+@triton.jit
+def _join_kernel(
+    parts: tl.tuple, centres: tl.tensor, out: tl.tensor, out_scales: tl.tensor,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(EARLY)
+    part, k = tl.arange(0, LANES)[:, None], tl.arange(0, BLOCK)[None, :]
+    JOINED: tl.constexpr = len(parts) * SIZE
+    at, values = tl.where(k < SIZE, part * SIZE + k, JOINED), tl.zeros((LANES, BLOCK), tl.float32)
+    if centres is not None:
+        values -= tl.load(centres + at, mask=at < JOINED, other=0.0)
+    wait_for_inputs(EARLY)
+    for i in tl.static_range(len(parts)):
+        row = tl.load(parts[i] + tl.program_id(0) * SIZE + k, mask=k < SIZE, other=0).to(tl.float32)
+        values += tl.where(part == i, row, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) * (1 / SIZE) + JOIN_EPS)
+    finish_row(values, None, 0.0, out, out_scales, at, JOINED)
+
+
+@triton.jit
+def _gate(gates: tl.tensor, PARTS: tl.constexpr, RANK: tl.constexpr) -> tl.tensor:
+    k = tl.arange(0, RANK)
+    return sum_parts(gates + tl.program_id(0) * RANK + k, k < RANK, tl.num_programs(0) * RANK, PARTS)
+
+
+@triton.jit
+def _raise_hints_kernel(
+    logits: tl.tensor, gates: tl.tensor, copy: tl.tensor, hints: tl.tensor, matched: tl.tensor,
+    VOCABULARY: tl.constexpr, PARTS: tl.constexpr, RANK: tl.constexpr, DRAFTS: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(EARLY)
+    row, weights = tl.program_id(0), tl.load(copy + tl.arange(0, RANK))
+    at, is_match = logits + row * VOCABULARY + tl.load(hints + row), tl.load(matched + row // DRAFTS) > 0
+    wait_for_inputs(EARLY)
+    x = tl.sum(_gate(gates, PARTS, RANK) * weights) + COPY_BIAS
+    tl.store(at, tl.load(at) + tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x))), mask=is_match)
+
+
+@triton.jit
+def _link_kernel(
+    tokens: tl.tensor, confidence: tl.tensor, gates: tl.tensor, as_previous: tl.tensor, as_candidate: tl.tensor,
+    newest: tl.tensor, candidates: tl.tensor, chances: tl.tensor,
+    PARTS: tl.constexpr, RANK: tl.constexpr, DRAFTS: tl.constexpr, COUNT: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    let_next_start(EARLY)
+    row, rank, k = tl.program_id(0), tl.arange(0, COUNT), tl.arange(0, RANK)[None, :]
+    at, before = rank * tl.num_programs(0) + row, tl.load(newest + row)
+    wait_for_inputs(EARLY)
+    own, shares = tl.load(tokens + at), tl.load(confidence + at)
+    previous = tl.where(row % DRAFTS > 0, tl.load(tokens + tl.maximum(at - 1, 0)), before)
+    gated = tl.load(as_previous + previous[:, None] * RANK + k).to(tl.float32) + _gate(gates, PARTS, RANK)[None, :]
+    vectors = tl.load(as_candidate + own[:, None] * RANK + k).to(tl.float32)
+    scores = tl.sum((gated * tl.sigmoid(gated))[:, None, :] * vectors[None, :, :], 2)
+    scores += tl.log(tl.maximum(shares, LEAST_CHANCE))[None, :]
+    odds = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
+    tl.store(candidates + row * COUNT + rank, own)
+    pair = (row * COUNT + rank[:, None]) * COUNT + rank[None, :]
+    tl.store(chances + pair, odds * (tl.sum(shares) / tl.sum(odds, 1, keep_dims=True)))

@@ -1,0 +1,234 @@
+"""Training a ternary drafter for a frozen model, and what it measures on held-out replies."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bitmtp.data.blocks import Blocks
+from bitmtp.data.steps import StepData
+from bitmtp.engine.modes import default_rows
+from bitmtp.files import staged
+from bitmtp.kernels.reference import linked_chances, pair_scores, side_by_side
+from bitmtp.models.architecture import FINAL_NORM
+from bitmtp.models.checkpoint import save_drafter, save_model
+from bitmtp.models.drafter import CANDIDATES, DRAFTER_FILE, Drafter, ModelHash, new_drafter_config, tapped_layers
+from bitmtp.models.model import Model, Weights, pack_matrix
+from bitmtp.models.source import HUB_FILES
+from bitmtp.quant.packing import PackedMatrix
+from bitmtp.training.drafter_network import DrafterNetwork, Drafts
+from bitmtp.training.module import TernaryModule
+from bitmtp.training.network import HEAD_MULTIPLE, Network, Outputs
+from bitmtp.training.objective import loss_metrics
+from bitmtp.training.plan import CHUNK_LOGITS, ExecutionPlan, any_rows
+from bitmtp.training.settings import Schedule, TrainSettings
+from bitmtp.training.start import Start
+
+TAUGHT_TOKENS, SHARPNESS = 4, 2.0  # a row learns the model's top tokens, with their probabilities to this power
+DECAY = 0.8  # of a row's weight with each place, since verification gets there less often
+FIRST_GAIN = 0.3  # of the model's final norm: a new drafter should not start out sure
+
+
+class Candidates(NamedTuple):
+    """For each block row."""
+
+    log_total: Tensor  # the log-sum-exp of its logits; it carries their gradient
+    tokens: Tensor  # [rows, CANDIDATES]
+    logits: Tensor
+
+
+class DrafterModule(TernaryModule):
+    def __init__(self, settings: TrainSettings, start: Start, schedule: Schedule, plan: ExecutionPlan) -> None:
+        super().__init__(settings, start.scheme, schedule, plan)
+        assert start.original and start.folder and settings.objective.drafter
+        self.original, self.source, self.chat = start.original, start.folder, start.chat
+        self.options = settings.objective.drafter
+
+    def setup(self, stage: str) -> None:
+        model, device, model_hash = self.original, self.plan.device, ModelHash()
+        self.frozen = Network(model.architecture, model.quantization, self.plan).eval().requires_grad_(False)
+        self.frozen.load(model_hash.passing(model.weights(device)))
+        self.taps: dict[nn.Module, Tensor] = {}
+        self.tapped = [self.frozen.model.layers[index] for index in tapped_layers(model.architecture)]
+        for layer in set(self.tapped):
+            layer.register_forward_pre_hook(self._tap)
+        self.embedding = self.frozen.model.embed_tokens.weight
+        self.centre = self.embedding.mean(0, dtype=torch.float32)
+
+        self.config = new_drafter_config(model.architecture, self.options.layers, self.options.drafts, str(model_hash))
+        torch.manual_seed(self.settings.seed)  # every rank starts from the same weights
+        self.network = DrafterNetwork(self.config, model.architecture, self.plan, self.frozen.rounds_head_input)
+        self.make_latents(self.network)
+        if model.drafter:  # weights on the grid round to themselves
+            earlier = model.drafter.weights(device)
+            self.load_latents((name, w.unpack().dense() if isinstance(w, PackedMatrix) else w) for name, w in earlier)
+        else:
+            self.load_latents([(FINAL_NORM, FIRST_GAIN * self.frozen.model.norm.weight)])
+
+    def backward_micro_batch(self, batch: Blocks, scale: float) -> Tensor:
+        losses, statistics, *_ = self._losses(batch)
+        (
+            scale * losses * batch.counted * DECAY ** torch.arange(self.config.drafts, device=losses.device)
+        ).sum().backward()
+        return statistics
+
+    def metrics_of(self, statistics: Tensor) -> dict[str, float]:
+        return loss_metrics(F.pad(statistics, (1, 0)))  # no row predicts the next token
+
+    def on_validation_epoch_start(self) -> None:
+        self.statistics = torch.zeros(3, self.config.drafts, device=self.plan.device)
+        self.tokens_and_passes = self.statistics.new_zeros(2)
+
+    def validation_step(self, batch: StepData) -> None:
+        rows = default_rows(True, self.original.architecture.parameters, 1, "drafter")
+        for part in batch.micro_batches:
+            _, statistics, drafts, found, truth = self._losses(part)
+            shape = part.counted.shape
+            tokens, gates = found.tokens.unflatten(0, shape), drafts.gates.unflatten(0, shape)
+            newest = part.text.tokens.flatten()[part.rows.gather(1, part.anchors)].long()
+            previous = torch.cat([newest[..., None, None].expand_as(tokens[:, :, :1]), tokens[:, :, :-1]], 2)
+            confidence = (found.logits - found.log_total[:, None]).exp().unflatten(0, shape)
+            chances = linked_chances(confidence, self._pair_scores(gates, previous, tokens))
+            accepted = (_in_tree(chances, tokens == truth.view(*shape, 1), rows - 1) & part.counted).cumprod(2).sum(2)
+            self.statistics += statistics
+            self.tokens_and_passes += _walk(accepted, part.counted[..., 0])
+
+    def on_validation_epoch_end(self) -> None:
+        statistics, (tokens, passes) = (
+            self.trainer.strategy.reduce(x, reduce_op="sum") for x in (self.statistics, self.tokens_and_passes)
+        )
+        metrics = self.metrics_of(statistics) | {"tokens_per_pass": float(tokens / passes)}
+        self.log_dict({f"val/{name}": value for name, value in metrics.items()})
+        self.log_step()
+
+    def current_model(self) -> Model:
+        def weights(device: torch.device) -> Weights:
+            for name, latent in self.latents.items():
+                yield name, pack_matrix(latent, self.scheme, device) if self.scheme.covers(name) else latent.to(device)
+
+        return replace(self.original, drafter=Drafter(self.config, weights))
+
+    def save_model(self, folder: Path) -> None:
+        """The model is written once, packed or as its own files, and the drafter's file beside it each time."""
+        model, device = self.current_model(), self.plan.device
+        if not (self.trainer.is_global_zero and (drafter := model.drafter)):
+            return
+        if (folder / DRAFTER_FILE).exists():
+            return save_drafter(drafter, folder, device)
+        if model.quantization:
+            return save_model(model, self.chat, folder, "packed", self.source, device)
+        with staged(folder) as draft:
+            draft.mkdir()
+            for file in {file for pattern in HUB_FILES for file in self.source.glob(pattern) if file.is_file()}:
+                shutil.copyfile(file, draft / file.name)
+            save_drafter(drafter, draft, device)
+
+    def _tap(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self.taps[layer] = layer.input_layernorm(inputs[0]).flatten(0, 1)  # type: ignore[operator]
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        return (self.embedding[tokens] - self.centre).to(self.plan.dtype)
+
+    def _pair_scores(self, gates: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
+        weight = self.network.get_parameter
+        pairs = (previous, weight("previous.weight")), (candidates, weight("candidate.weight"))
+        vectors = (self._token_vectors(tokens.flatten(), matrix).unflatten(0, tokens.shape) for tokens, matrix in pairs)
+        return pair_scores(gates, *vectors).float()
+
+    def _token_vectors(self, tokens: Tensor, matrix: Tensor) -> Tensor:
+        return self.plan.compiled(_project)(any_rows(tokens.clone()), self.embedding, self.centre, matrix)
+
+    def _losses(self, batch: Blocks) -> tuple[Tensor, Tensor, Drafts, Candidates, Tensor]:
+        """Each block row's loss, the loss statistics, the drafts, their candidates, and the model's own top tokens."""
+        with torch.no_grad():
+            text = self.frozen(batch.text)
+            taught = self._candidates(text.of(batch.replies), None, TAUGHT_TOKENS)
+            twins = batch.twins.flatten()
+            wanted, shares = taught.tokens[twins], (SHARPNESS * taught.logits[twins]).softmax(1)
+        drafts = self.network(batch, [*(self.taps[layer] for layer in self.tapped), text.hidden], self._embed)
+        found = self._candidates(text._replace(hidden=drafts.hidden), drafts, CANDIDATES)
+        # Cross-entropy over the vocabulary: the wanted tokens' mean logit needs only the mean of their rows.
+        wanted_row = F.embedding_bag(wanted, text.head, mode="sum", per_sample_weights=shares.to(text.head.dtype))
+        hinted = (shares * (wanted == drafts.hints[:, None])).sum(1)
+        base = found.log_total - (drafts.hidden.float() * wanted_row).sum(1) - hinted * drafts.raises
+        # And over the candidates, once the selector has seen the true token before them.
+        previous = batch.text.tokens.flatten()[batch.replies[twins], None].long()
+        selected = found.logits + self._pair_scores(drafts.gates, previous, found.tokens)[:, 0]
+        goal = ((found.tokens[..., None] == wanted[:, None]) * shares[:, None]).sum(2)
+        losses = base - (goal * selected.log_softmax(1)).sum(1)
+        hits = found.tokens.gather(1, selected.argmax(1, keepdim=True))[:, 0] == wanted[:, 0]
+        statistics = torch.stack([torch.ones_like(base), base.detach(), hits]).unflatten(1, batch.counted.shape)
+        return losses.view_as(batch.counted), (statistics * batch.counted).sum((1, 2)), drafts, found, wanted[:, 0]
+
+    def _candidates(self, outputs: Outputs, drafts: Drafts | None, count: int) -> Candidates:
+        """Logits exist only for a chunk of rows, and never for the backward pass: the head is frozen, so a row's
+        gradient is the head's mean row under its softmax, which is taken at once."""
+        parts, everything = [], torch.arange(len(outputs.hidden), device=outputs.head.device)
+        with torch.no_grad():
+            for rows in everything.tensor_split(-(-len(everything) * len(outputs.head) // CHUNK_LOGITS)):
+                raised = (any_rows(drafts.hints[rows]), any_rows(drafts.raises[rows])) if drafts else None
+                parts.append(self.plan.compiled(_summarise)(outputs.detach().of(rows), raised, count))
+        log_total, tokens, logits, *gradients = map(torch.cat, zip(*parts, strict=True))
+        if drafts:
+            slope = (drafts.hidden.float() * gradients[0]).sum(1) + drafts.raises * gradients[1]
+            log_total = log_total + slope - slope.detach()
+        return Candidates(log_total, tokens, logits)
+
+
+def _project(tokens: Tensor, embedding: Tensor, centre: Tensor, matrix: Tensor) -> Tensor:
+    return F.linear(side_by_side([embedding[tokens]], centre).to(matrix.dtype), matrix)
+
+
+def _summarise(outputs: Outputs, raised: tuple[Tensor, Tensor] | None, count: int) -> tuple[Tensor, ...]:
+    """The log-sum-exp, the top tokens and their logits. With hints, also its gradients by the row and by the raise."""
+    logits = outputs.logits()
+    if raised:
+        is_hint = torch.arange(logits.shape[1], device=logits.device) == raised[0][:, None]
+        logits = logits + is_hint * raised[1][:, None]
+    # Two rounds of top-k are much quicker than one: the best tokens lie in as many best slices.
+    slices = logits.unflatten(1, (-1, HEAD_MULTIPLE // 2))
+    best = slices.amax(2).topk(min(count, slices.shape[1])).indices
+    values, index = slices.gather(1, best[..., None].expand(-1, -1, slices.shape[2])).flatten(1).topk(count)
+    tokens, log_total = (
+        best.gather(1, index // slices.shape[2]) * slices.shape[2] + index % slices.shape[2],
+        logits.logsumexp(1),
+    )
+    if not raised:
+        return log_total, tokens, values
+    shares = (logits - log_total[:, None]).exp().to(outputs.head.dtype)
+    return log_total, tokens, values, shares @ outputs.head, shares.gather(1, raised[0][:, None])[:, 0]
+
+
+def _in_tree(chances: Tensor, is_true: Tensor, nodes: int) -> Tensor:
+    """[..., drafts]: whether the true path's draft is among the likeliest `nodes`, which `plan_tree` takes.
+
+    `chances` is [..., drafts, previous, candidates], and `is_true` [..., drafts, candidates].
+    """
+    beam, ends = torch.ones_like(chances[..., 0, 0, :1]), torch.zeros_like(is_true[..., 0, :1], dtype=torch.int64)
+    true_chance, true_end, beams, true_chances = beam, ends, [], []
+    for step, truth in zip(chances.unbind(-3), is_true.unbind(-2), strict=True):
+        grown = (beam[..., None] * step.take_along_dim(ends[..., None], -2)).flatten(-2)
+        beam, ends = grown.topk(min(nodes, grown.shape[-1]))
+        true_chance = true_chance * (step.take_along_dim(true_end[..., None], -2)[..., 0, :] * truth).sum(
+            -1, keepdim=True
+        )
+        ends, true_end = ends % step.shape[-1], truth.int().argmax(-1, keepdim=True)
+        beams.append(beam)
+        true_chances.append(true_chance)
+    everything = torch.cat(beams, -1)
+    return torch.cat(true_chances, -1) >= everything.topk(min(nodes, everything.shape[-1])).values[..., -1:]
+
+
+def _walk(accepted: Tensor, is_real: Tensor) -> Tensor:
+    """The tokens and passes of a decoder that starts at each example's first anchor, and ends past its last."""
+    at, totals = torch.zeros_like(accepted[:, :1]), torch.zeros(2, device=accepted.device)
+    for _ in range(accepted.shape[1]):
+        inside = at.clamp(max=accepted.shape[1] - 1)
+        goes_on = (at == inside) & is_real.gather(1, inside)
+        gained = (accepted.gather(1, inside) + 1) * goes_on
+        at, totals = at + gained, totals + torch.stack([gained.sum(), goes_on.sum()])
+    return totals

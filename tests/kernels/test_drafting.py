@@ -1,0 +1,135 @@
+"""The operations around a drafter and its tree, against the reference and against their definitions."""
+
+import random
+from importlib import import_module
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bitmtp.kernels import reference
+from bitmtp.kernels.operands import LONGEST_MATCH, Accepted, Cache, Finish, Rows, Selector
+from tests.helpers import DEVICE, HALF, ON_GPU, relative_error
+
+triton = pytest.importorskip("bitmtp.kernels.triton")
+PARENTS = [0, 0, 0, 1, 2, 2, 5, 3, 6, 0, 8]
+
+
+def path_to(row, parents=PARENTS):
+    return [*path_to(parents[row], parents), row] if row else [0]
+
+
+def tree_rows(cached, device, parents=PARENTS):
+    paths, cached = [path_to(row, parents) for row in range(len(parents))], torch.tensor(cached, device=device)[:, None]
+    slots = cached + torch.arange(len(paths), device=device)
+    positions = cached + torch.tensor([len(path) - 1 for path in paths], device=device)
+    ancestors = 0 * cached + torch.tensor([sum(1 << row - 1 for row in path[1:]) for path in paths], device=device)
+    return Rows(0 * slots, slots, positions, positions, torch.arange(len(cached), device=device).flip(0), ancestors)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "heads", "kv_heads", "size", "dtype"),
+    [("numba", 4, 2, 32, torch.float32), ("reference", 4, 2, 32, torch.float32), ("triton", 2, 1, 16, HALF)]
+    + ON_GPU * [("triton", 9, 3, 64, HALF), ("triton", 16, 8, 128, HALF), ("triton", 32, 8, 128, torch.float32)],
+)
+def test_a_trees_rows_have_the_bits_of_plain_decoding(tensor_core_sums, kernels, heads, kv_heads, size, dtype):
+    """Its depths cross the end of a chunk, and on a GPU also come after a whole round of the splits."""
+    ops, device = import_module(f"bitmtp.kernels.{kernels}"), DEVICE if kernels == "triton" else "cpu"
+    on_gpu, finish = device == "cuda", Finish(None, 0.0, dtype)
+    parents = PARENTS + on_gpu * [random.Random(row).randrange(row) for row in range(len(PARENTS), 32)]
+    for cached in (
+        [[0, 62], [1022, 1100], [64, 2047], [120, 3000]] if on_gpu else [[62] if kernels == "triton" else [0, 62]]
+    ):
+        rows = tree_rows(cached, device, parents)
+        cache = torch.randn(len(cached), 2 * kv_heads, max(cached) + 64, size, device=device).to(dtype)
+        queries = torch.randn(len(cached), len(parents), heads, size, device=device).to(dtype)
+        mixed = ops.attend(queries.flatten(0, 1), rows, cache, finish, False).values.unflatten(0, rows.slots.shape)
+        for row in range(len(parents)) if on_gpu else (0, 4, 7, 10):
+            plain, path, at = cache.clone(), path_to(row, parents), rows.positions[:, row : row + 1].clone()
+            for sequence, first in zip(rows.sequences, cached, strict=True):
+                plain[sequence, :, first : first + len(path)] = cache[sequence][:, [first + node for node in path]]
+            alone = ops.attend(queries[:, row].contiguous(), Rows(at, at, at, at, rows.sequences), plain, finish, False)
+            assert torch.equal(mixed[:, row], alone.values), (cached, row)
+
+
+@pytest.mark.parametrize("kernels", ["numba", "reference", "triton"])
+def test_a_window_hides_the_keys_before_it(kernels):
+    ops, device = import_module(f"bitmtp.kernels.{kernels}"), DEVICE if kernels == "triton" else "cpu"
+    slots, sequences = 190 + torch.arange(5, device=device)[None], torch.zeros(1, dtype=torch.int64, device=device)
+    cache, queries, finish = (
+        torch.randn(1, 2, 256, 16, device=device),
+        torch.randn(5, 2, 16, device=device),
+        Finish(None, 0.0, torch.float32),
+    )
+    mixed = ops.attend(
+        queries, Rows(slots, slots, slots, slots, sequences, starts=0 * slots + 128), cache, finish, False
+    )
+    expected = reference.attend(queries, Rows(*[slots - 128] * 4, sequences), cache[:, :, 128:], finish, False)
+    assert relative_error(mixed.values, expected.values) < 1e-5
+
+
+def copies_by_definition(text, count):
+    def match(end):
+        return next(
+            (n for n in range(min(LONGEST_MATCH, end + 1)) if text[end - n] != text[-1 - n]),
+            min(LONGEST_MATCH, end + 1),
+        )
+
+    length, end = max(((match(end), end) for end in range(len(text) - 1)), default=(0, -1))
+    return (text[end + 1 :] * count)[:count], length
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=40), min_size=1, max_size=3), st.integers(1, 9))
+def test_copies_follow_the_latest_longest_match(texts, count):
+    padded = torch.tensor([text + [1] * (48 - len(text)) for text in texts[::-1]], dtype=torch.int32)
+    found = reference.find_copies(
+        padded, torch.arange(len(texts)).flip(0), torch.tensor([len(t) - 1 for t in texts]), count
+    )
+    assert list(zip(*(x.tolist() for x in found), strict=True)) == [copies_by_definition(text, count) for text in texts]
+
+
+def test_the_search_kernel_finds_the_same():
+    texts, newest = (
+        torch.randint(3, (4, 2600), dtype=torch.int32, device=DEVICE),
+        torch.tensor([0, 1, 9, 2500], device=DEVICE),
+    )
+    arguments = texts, torch.arange(4, device=DEVICE).flip(0), newest, 6
+    assert all(map(torch.equal, triton.find_copies(*arguments), reference.find_copies(*arguments)))
+
+
+@pytest.mark.parametrize("ops", [reference, triton])
+def test_a_commit_moves_the_accepted_path_and_nothing_else(ops):
+    rows, paths = tree_rows([3, 20], DEVICE), [path_to(10), path_to(0)]
+    layers, contexts = (
+        torch.randn(2, 2, 2, 40, 16, device=DEVICE),
+        torch.randint(99, (22, 24), dtype=torch.int8, device=DEVICE),
+    )
+    cache = Cache(layers.clone(), None, torch.zeros(2, 40, dtype=torch.int32, device=DEVICE), contexts.new_zeros(2, 24))
+    accepted = Accepted(
+        torch.tensor([p + [0] * (8 - len(p)) for p in paths], device=DEVICE), torch.tensor([10, 0], device=DEVICE)
+    )
+    ops.commit(cache, rows, accepted, tokens := torch.arange(16, device=DEVICE).view(2, 8), contexts)
+    layers[:, 1, :, 3:9] = layers[:, 1][:, :, [3 + row for row in paths[0]]]
+    assert torch.equal(cache.layers, layers) and torch.equal(cache.contexts, contexts[[11, 10]])
+    assert [cache.tokens[1, 4:12].tolist(), cache.tokens[0, 21:29].tolist()] == tokens.tolist()
+
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_join(centred):
+    parts = [(9 * torch.randn(3, 192, device=DEVICE)).to(dtype) for dtype in (torch.int8, HALF, torch.float32)]
+    centres = torch.randn(3, 192, device=DEVICE) if centred else None
+    ours, expected = (x.values * x.scales for x in (triton.join(parts, centres), reference.join(parts, centres)))
+    assert relative_error(ours, expected) < 2e-3
+
+
+def test_hints_are_raised_and_candidates_linked():
+    selector = Selector(*torch.randn(2, 50, 32, device=DEVICE) / 3, torch.randn(32, device=DEVICE))
+    logits, gates = torch.randn(6, 50, device=DEVICE), torch.randn(2, 6, 32, device=DEVICE)
+    (hints, newest), matched = torch.randint(50, (2, 2, 3), device=DEVICE), torch.tensor([0, 4], device=DEVICE)
+    results = []
+    for ops in (reference, triton):
+        ops.raise_hints(raised := logits.clone(), gates, selector, hints, matched)
+        results.append((raised, *ops.link(*reference.top_tokens(raised, 4), gates, selector, newest)))
+        assert torch.equal(raised[:3], logits[:3]) and (raised[3:] > logits[3:]).sum() in (1, 2, 3)
+    assert all(relative_error(ours, expected) < 1e-5 for expected, ours in zip(*results, strict=True))
