@@ -49,9 +49,9 @@ def with_stand_ins(name, line, arguments):
     extra = list(SMALL.get(name, []))
     if name == "train" and "data.path" not in text:
         extra += ["data.path=FILE"]
-    if name == "train" and re.search("bonsai|short", line):
+    if name == "train" and re.search("bonsai|short|smollm2", line):
         extra += ["model.path=DIR"]
-    if name == "train" and "short" in line:
+    if name == "train" and re.search("short|drafter", line):
         extra += ["objective.regenerate=2"]
     return shlex.split(text) + extra
 

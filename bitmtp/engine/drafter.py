@@ -23,11 +23,11 @@ class DraftModel:
         _, self.input = model.with_finish(None, weights["input_proj.weight"], True)
         self.before_head = model.before_head._replace(gain=weights[FINAL_NORM])
         self.gate = self.kernels.prepare(weights["selector_proj.weight"], self.before_head)
-        self.kinds = (weights["matches.weight"][:, None] + weights["places.weight"]).flatten(0, 1)
+        self.kinds = (weights["places.weight"][:, None] + weights["matches.weight"]).flatten(0, 1)
 
         tokens = torch.arange(model.config.vocab_size, device=model.device)
         parts = [tokens[rows] for rows in slabs(model.embedding.shape)]
-        mean = sum(reference.embed(model.embedding, part).sum(0) for part in parts) / len(tokens)
+        mean = torch.stack([reference.embed(model.embedding, part).sum(0) for part in parts]).sum(0) / len(tokens)
         self.centres = torch.stack([mean, mean, torch.zeros_like(mean)])  # of the newest token, a hint and a context
         projections = torch.cat([weights["previous.weight"], weights["candidate.weight"]])
         normed = (reference.side_by_side([reference.embed(model.embedding, part)], mean) for part in parts)

@@ -34,7 +34,7 @@ from bitmtp.schema import checked, require_choice
 
 Kernels = Literal["reference", "numba", "triton"]
 CACHE_STEP = 1024  # slots; the cache grows with the longest request, not with the model's context
-MAX_LOOKUP_BATCH = 64  # by default; in a larger batch, extra rows cost more than copies gain
+MAX_TREE_BATCH = {"cuda": 64, "cpu": 4}  # by default; in a larger batch, extra rows can cost more than they gain
 MOST_ROWS = 4096  # in a pass, over all its sequences: kernels index logits with 32 bits
 
 
@@ -227,11 +227,10 @@ class Engine:
         return self.runtime.device_step and self.runtime.width_kernels
 
     def _default_mode(self, batch_size: int) -> str:
-        if self.drafter and self.can_verify_trees:
+        trees_pay = self.can_verify_trees and batch_size <= MAX_TREE_BATCH[self.device.type]
+        if self.drafter and trees_pay:
             return "tree"
-        if self.model.drafting:
-            return "fused"
-        return "lookup" if self.can_verify_trees and batch_size <= MAX_LOOKUP_BATCH else "ar"
+        return "fused" if self.model.drafting else "lookup" if trees_pay else "ar"
 
     def _job(self, index: int, request: Request, sampling: Sampling) -> Job:
         prompt, max_new_tokens, stop, seed = request

@@ -72,7 +72,7 @@ MODES = {
 def default_rows(on_gpu: bool, parameters: int, batch: int, source: Source) -> int:
     """For each sequence. docs/decoding.md links the measurements behind these."""
     if not on_gpu:
-        return 4 if batch > 1 else 12 if parameters < 1e7 else 8
+        return 4 if batch > 1 or source == "copies" else 12 if parameters < 1e7 else 8
     if batch == 1 and source != "masks":
         return (32 if source == "drafter" else 16) // (1 if parameters < 1e9 else 2)
     if batch == 1:

@@ -16,7 +16,7 @@ from bitmtp.engine.sampling import Stages
 from bitmtp.engine.state import Block, BlockInputs, Choices, Outcome, Plan, Proposal, State, Tokens, Tree
 from bitmtp.engine.transformer import Transformer
 from bitmtp.kernels import reference
-from bitmtp.kernels.operands import WINDOW_STEP, Accepted, Activations, Cache, Rows, Sampler, lanes
+from bitmtp.kernels.operands import Accepted, Activations, Cache, Rows, Sampler, lanes
 from bitmtp.models.drafter import CANDIDATES
 from bitmtp.models.model import Drafting, block_size_of
 
@@ -104,12 +104,10 @@ def make_pass(
 def make_tree_rules(width: int, drafter: DraftModel | None) -> tree.TreeRules:
     """Without a drafter, or with one row, the tree is a chain of copies."""
     if drafter and width > 1:
-        drafts, candidates, window = drafter.config.drafts, CANDIDATES, drafter.config.window
+        drafts, candidates, window = min(drafter.config.drafts, width - 1), CANDIDATES, drafter.config.window
     else:
         drafts, candidates, window = max(width - 1, 1), 1, 0
-    return tree.TreeRules(
-        width, drafts, candidates, window, WINDOW_STEP, lanes(width), lanes(drafts), lanes(drafts + 1)
-    )
+    return tree.TreeRules(width, drafts, candidates, window, lanes(width), lanes(drafts), lanes(drafts + 1))
 
 
 def make_tree_pass(
@@ -165,8 +163,9 @@ def _scores(
 ) -> Tensor:
     """Each row's top score is the token that it gives."""
     logits = transformer.logits(x, prefill=generic, only_top=not stages.noise)
-    cuts = {"top_k": sampler.top_k if stages.top_k else None, "top_p": sampler.top_p if stages.top_p else None}
-    return transformer.kernels.perturb(logits, rows.positions, sampler._replace(**cuts)) if stages.noise else logits
+    top_k, top_p = sampler.top_k if stages.top_k else None, sampler.top_p if stages.top_p else None
+    sampler = sampler._replace(top_k=top_k, top_p=top_p)
+    return transformer.kernels.perturb(logits, rows.positions, sampler) if stages.noise else logits
 
 
 def _new_report(batch: Batch, tokens: int) -> tuple[Tensor, Outcome]:

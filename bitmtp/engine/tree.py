@@ -10,7 +10,7 @@ import numpy as xp
 
 from bitmtp.engine.state import Block, BlockInputs, Field, Outcome, Proposal, State, Tokens, Tree
 from bitmtp.engine.step import first, item, take
-from bitmtp.kernels.operands import Accepted
+from bitmtp.kernels.operands import LONGEST_MATCH, WINDOW_STEP, Accepted
 
 
 @dataclass(frozen=True)
@@ -19,17 +19,18 @@ class TreeRules:
     drafts: int  # the greatest depth
     candidates: int  # at each depth; a power of two
     window: int  # of the drafter's attention
-    window_step: int
     row_lanes: int
     draft_lanes: int
     path_lanes: int
+    window_step: int = WINDOW_STEP
+    match_lengths: int = LONGEST_MATCH + 1
 
 
 def plan_block(state: State, pending: Tokens, given: BlockInputs, rules: TreeRules) -> tuple[Block]:
     """The drafter's rows. Row j stands where the token j places after the pending one will, and predicts the next."""
     place = xp.arange(0, rules.draft_lanes)
     start = xp.maximum(state.cached - rules.window, 0) // rules.window_step * rules.window_step
-    newest, kinds = item(pending.token, 0) + 0 * place, given.matched * rules.drafts + place
+    newest, kinds = item(pending.token, 0) + 0 * place, place * rules.match_lengths + given.matched
     return (Block(newest, state.cached + place, start + 0 * place, kinds, given.sequence + 0 * place),)
 
 

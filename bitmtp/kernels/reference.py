@@ -156,8 +156,11 @@ def perturb(logits: Tensor, positions: Tensor, sampler: Sampler) -> Tensor:
 
 def top_tokens(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """[count, rows]: each row's best tokens, the lowest id first on a tie, and their probabilities."""
+    if count > 2:  # a drafter's candidates, for which neither ties nor last digits matter
+        confidence, tokens = scores.softmax(-1).topk(count)
+        return tokens.T.contiguous(), confidence.T.contiguous()
     tokens = scores.argmax(-1, keepdim=True)
-    for _ in range(count - 1):
+    if count == 2:
         tokens = torch.cat([tokens, scores.scatter(1, tokens, -torch.inf).argmax(-1, keepdim=True)], 1)
     return tokens.T.contiguous(), scores.double().softmax(-1).gather(1, tokens).T.float().contiguous()
 

@@ -111,12 +111,12 @@ class Architecture:
             layer |= {"self_attn.attn_sub_norm": (queries,), "mlp.ffn_sub_norm": (inner,)}
         return layer
 
-    def group_sizes(self) -> list[int]:
+    def group_sizes(self) -> list[GroupSize]:
         """The group sizes that divide the inputs of every matrix, largest first."""
         inputs = {shape[1] for shape in self.shapes().values() if len(shape) == 2}
         return [group for group in get_args(GroupSize)[::-1] if all(size % group == 0 for size in inputs)]
 
-    def largest_group_size(self) -> int:
+    def largest_group_size(self) -> GroupSize:
         if not (sizes := self.group_sizes()):
             raise BitMTPError("ternary weights need hidden, attention and MLP widths that are multiples of 64")
         return sizes[0]

@@ -147,8 +147,9 @@ def _block_heads(
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
     """From [examples, rows, heads, size] to [all rows, heads x size]."""
     keys, values = (x.repeat_interleave(queries.shape[2] // x.shape[2], 2) for x in (keys, values))
+    queries, keys, values = (x.transpose(1, 2) for x in (queries, keys, values))
     with sdpa_kernel(BACKENDS):
-        mixed = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (queries, keys, values)), mask)
+        mixed = F.scaled_dot_product_attention(queries, keys, values, mask)
     return mixed.transpose(1, 2).flatten(2).flatten(0, 1)
 
 

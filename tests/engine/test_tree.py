@@ -36,7 +36,7 @@ def untouched(engine, run):
 def planned_paths(chances, width, ops=reference, device="cpu"):
     """Each row's candidates from the root on. A token is its place among all candidates."""
     drafts, count, _ = chances.shape
-    rules = tree.TreeRules(width, drafts, count, 0, 64, lanes(width), lanes(drafts), lanes(drafts + 1))
+    rules = tree.TreeRules(width, drafts, count, 0, lanes(width), lanes(drafts), lanes(drafts + 1))
     state, plan = (
         State(*torch.tensor([[7], [8], [0], [99]], device=device)),
         Tree(*torch.zeros(5, 1, width, dtype=torch.int64, device=device)),

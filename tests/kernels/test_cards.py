@@ -18,7 +18,7 @@ launch = pytest.importorskip("bitmtp.kernels.triton.launch")
 @pytest.mark.parametrize(
     ("arguments", "generation"),
     [
-        ("rtx3090 model=bonsai-1.7b", 86),
+        ("rtx3090 --tree model=bonsai-1.7b", 86),
         ("rtx3090 model=bitnet-2b dtype=float32 model.int8_activations=false", 86),
         ("orin-nx model=bitnet-2b", 87),
         ("rtx4090 model=bonsai-4b", 89),

@@ -38,6 +38,7 @@ def test_processors_with_fewer_instructions_are_right_too(features, tmp_path):
         pytest.skip(f"this processor has no {features}")
     target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
     code = "from tests.kernels.test_numba import *; test_ternary_linear_at_every_width(70, 128, (70, 3))"
+    code += "; test_dense_linear_at_every_width()"
     subprocess.run([sys.executable, "-c", code], env=os.environ | target, cwd=ROOT, check=True)
 
 

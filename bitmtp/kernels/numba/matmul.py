@@ -9,13 +9,13 @@ from numba import prange
 from torch import Tensor
 
 from bitmtp.kernels import reference
-from bitmtp.kernels.numba.lanes import LANES, multiply_group
+from bitmtp.kernels.numba.lanes import FLOAT_LANES, LANES, OUTPUTS_AT_ONCE, multiply_floats, multiply_group
 from bitmtp.kernels.numba.threads import dot, run, threaded, threaded_in_any_order
 from bitmtp.kernels.operands import Activations, Finish
 from bitmtp.quant.packing import PackedMatrix, Weight
 from bitmtp.quant.screen import Screen
 
-ROWS_AT_ONCE = 4  # they share the unpacking
+ROWS_AT_ONCE = 4  # they share the loading and unpacking of weights
 
 
 class Strips(NamedTuple):
@@ -44,7 +44,7 @@ def linear(x: Activations, weight: Weight | Strips | Screen, prefill: bool) -> T
         by_group = x._replace(values=x.values.unflatten(1, (weight.words.shape[1], -1)).transpose(0, 1))
         out = run(_ternary_product, *by_group, weight.words, weight.scales)[:, : weight.outputs]
     elif isinstance(weight, Screen):
-        out = run(_dense_product, x.values.float(), weight.codes) * weight.scales
+        out = run(_int8_product, x.values.float(), weight.codes) * weight.scales
     elif prefill or isinstance(weight, PackedMatrix) or x.values.dtype != torch.float32:
         return reference.linear(x, weight, prefill)
     else:
@@ -84,8 +84,29 @@ def _ternary_product(x: np.ndarray, x_scales: np.ndarray, words: np.ndarray, sca
     return out
 
 
-@threaded_in_any_order
+@threaded
 def _dense_product(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    (rows, inputs), outputs = x.shape, len(weight)
+    out, in_fours = np.empty((rows, outputs), np.float32), rows - rows % ROWS_AT_ONCE
+    for tile in prange(outputs // OUTPUTS_AT_ONCE):
+        first = tile * OUTPUTS_AT_ONCE
+        for row in range(0, in_fours, ROWS_AT_ONCE):
+            multiply_floats(out, x, weight, row, first, ROWS_AT_ONCE)
+        for row in range(in_fours, rows):
+            multiply_floats(out, x, weight, row, first, 1)
+    # What odd sizes leave over.
+    tiled_outputs, tiled_inputs = outputs - outputs % OUTPUTS_AT_ONCE, inputs - inputs % FLOAT_LANES
+    for output in range(0 if tiled_inputs < inputs else tiled_outputs, outputs):
+        for row in range(rows):
+            total, done = (out[row, output], tiled_inputs) if output < tiled_outputs else (np.float32(0), 0)
+            for k in range(done, inputs):
+                total += x[row, k] * weight[output, k]
+            out[row, output] = total
+    return out
+
+
+@threaded_in_any_order
+def _int8_product(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
     out = np.empty((len(x), len(weight)), np.float32)
     for output in prange(len(weight)):
         for row in range(len(x)):
