@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs, trains the embedded default, and compares every decoding mode with plain decoding.
+# Installs, trains the embedded default, and compares its four drafting modes with plain decoding.
 source "$(dirname "$0")/setup.sh"
 
 out=runs/quickstart/$(date +%Y-%m-%d_%H-%M-%S)

@@ -127,29 +127,26 @@ def make_tree_pass(
     branches = plan.ancestors if rules.candidates > 1 else None  # a chain's rows lie in their final slots
     rows = Rows(plan.tokens, plan.slots, plan.positions, plan.positions, batch.sequences, branches)
     certain = Proposal(zeros(size, rules.drafts), zeros(size, rules.drafts).add(1.0))
-    accepted, (report, outcome) = (
-        Accepted(zeros(size, rules.path_lanes), zeros(size)),
-        _new_report(batch, rules.path_lanes),
-    )
+    accepted = Accepted(zeros(size, rules.path_lanes), zeros(size))
+    report, outcome = _new_report(batch, rules.path_lanes)
+    for_each = partial(ops.for_each_sequence, warps=1)  # its many small reductions then need no shared memory
     noise = batch.sampler._replace(top_k=None, top_p=None) if stages.noise else None
 
     def propose() -> Proposal:
         hints, matched = ops.find_copies(cache.tokens, batch.sequences, state.cached, rules.drafts)
         if not drafter:
             return certain._replace(tokens=hints)
-        ops.for_each_sequence(
-            tree.plan_block, rules, (state, pending, BlockInputs(matched, batch.sequences)), (block,), 1
-        )
+        for_each(tree.plan_block, rules, (state, pending, BlockInputs(matched, batch.sequences)), (block,))
         return drafter.propose(block, hints, matched, block_rows, cache, noise)
 
     def run() -> Tensor:
-        ops.for_each_sequence(tree.plan_tree, rules, (state, pending, propose() if width > 1 else certain), (plan,), 1)
+        for_each(tree.plan_tree, rules, (state, pending, propose() if width > 1 else certain), (plan,))
         stream = transformer.forward(rows, cache)
         head_input = transformer.head_input(stream)
         tokens, _ = ops.top_tokens(_scores(transformer, head_input, rows, batch.sampler, stages, False), 1)
         contexts = drafter.read(stream.taps, head_input, rows, cache, prefill=False) if drafter else None
         given = state, pending, plan, Tokens(tokens.view(size, width))
-        ops.for_each_sequence(tree.accept_path, rules, given, (state, pending, accepted, outcome), 1)
+        for_each(tree.accept_path, rules, given, (state, pending, accepted, outcome))
         ops.commit(cache, rows, accepted, outcome.tokens, contexts)
         return report
 

@@ -47,7 +47,9 @@ class ChatDataModule(LightningDataModule):
         objective = self.settings.objective
         if objective.regenerate:
             held_out = self._regenerated(held_out) if held_out and start.frozen else held_out
-            examples = self._regenerated(examples)
+            if not (regenerated := self._regenerated(examples)):
+                raise BitMTPError("the model's replies all loop, so a drafter would learn nothing from them")
+            examples = regenerated
             gc.collect()  # the engine may still hold the card's memory
         make_steps: Callable[..., Steps] = Steps
         if objective.drafter:
@@ -76,7 +78,7 @@ class ChatDataModule(LightningDataModule):
     def val_dataloader(self) -> DataLoader:
         return DataLoader(self.held_out or [], batch_size=None)  # type: ignore[arg-type]
 
-    def _regenerated(self, examples: Examples) -> Examples:
+    def _regenerated(self, examples: Examples) -> Examples | None:
         """Each example's last reply, written anew. Where the model does not finish one, the data's own stays.
 
         A drafter learns from the new replies alone, finished or not, and leaves out those that loop.
@@ -121,9 +123,8 @@ class ChatDataModule(LightningDataModule):
             else f"the data's stay in the other {count - written:,}"
         )
         log.info(f"The starting model wrote {written:,} replies; {others}")
-        if start.frozen and not written:
-            raise BitMTPError("the model's replies all loop, so a drafter would learn nothing from them")
-        return Examples.join([found for found, _ in parts if found])
+        kept = [found for found, _ in parts if found]
+        return Examples.join(kept) if kept else None
 
 
 def _request(example: dict[str, list[int]], most_new_tokens: int, max_length: int) -> Request:

@@ -24,7 +24,8 @@ from bitmtp.training.drafter_network import DrafterNetwork, Drafts
 from bitmtp.training.module import TernaryModule
 from bitmtp.training.network import HEAD_MULTIPLE, Network, Outputs
 from bitmtp.training.objective import loss_metrics
-from bitmtp.training.plan import CHUNK_LOGITS, ExecutionPlan, any_rows
+from bitmtp.training.plan import ExecutionPlan, any_rows
+from bitmtp.training.resources import CHUNK_LOGITS
 from bitmtp.training.settings import Schedule, TrainSettings
 from bitmtp.training.start import Start
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from bitmtp.data.packing import MicroBatch, Targets
 from bitmtp.schema import named_class
 from bitmtp.training.network import Network, Outputs
-from bitmtp.training.plan import CHUNK_LOGITS, ExecutionPlan, any_rows
+from bitmtp.training.plan import ExecutionPlan, any_rows
+from bitmtp.training.resources import CHUNK_LOGITS
 from bitmtp.training.settings import ObjectiveSettings
 
 

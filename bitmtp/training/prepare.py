@@ -23,7 +23,7 @@ from bitmtp.models.checkpoint import Checkpoint
 from bitmtp.models.source import MODEL_FOLDER, locate
 from bitmtp.training.checkpoints import read_progress
 from bitmtp.training.objective import objective_class
-from bitmtp.training.plan import require_disk, require_memory
+from bitmtp.training.resources import require_disk, require_memory
 from bitmtp.training.runs import RECORD, Inputs, UnfinishedRun
 from bitmtp.training.settings import Schedule, TrainSettings
 from bitmtp.training.start import Start, from_checkpoint, from_scratch, random_architecture

@@ -144,14 +144,13 @@ def _fit(trainer: Trainer, settings: TrainSettings, prepared: Prepared) -> None:
         log.info(
             f"The first step compiles, for a minute or two. A micro-batch has at most {plan.micro_batch_rows:,} rows"
         )
-    module, data = (
-        (DrafterModule if prepared.start.frozen else QATModule)(settings, prepared.start, prepared.schedule, plan),
-        ChatDataModule(settings, prepared, plan),
-    )
+    module_class = DrafterModule if prepared.start.frozen else QATModule
+    module = module_class(settings, prepared.start, prepared.schedule, plan)
+    data = ChatDataModule(settings, prepared, plan)
     try:
         trainer.fit(module, datamodule=data, ckpt_path=settings.out / RESUME if prepared.steps_done else None)
     except torch.OutOfMemoryError:
-        raise out_of_memory(plan) from None
+        raise out_of_memory(settings, plan) from None
 
 
 def _users_callbacks(settings: TrainSettings, instantiate: Instantiate) -> list[Any]:
@@ -185,7 +184,7 @@ def _announce(settings: TrainSettings, prepared: Prepared, device: torch.device,
 def _conclude(settings: TrainSettings, prepared: Prepared, summary: Summary, step: int) -> None:
     if step < prepared.schedule.steps:
         log.info(f"A callback stopped the run after step {step:,} of {prepared.schedule.steps:,}")
-    if prepared.held_out:
+    if "val/loss" in summary.latest:
         log.info(summary.table(step))
     log.info(f"Saved {settings.out / MODEL_FOLDER}")
     if damage := summary.damage():

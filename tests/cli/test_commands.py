@@ -18,7 +18,7 @@ def test_the_quick_start_learns_the_task_and_drafts_it(command):
     def python(*arguments):
         return subprocess.run([sys.executable, *arguments], check=True, capture_output=True, text=True).stdout
 
-    trained = python(ROOT / "train.py")
+    trained = python(ROOT / "train.py", "trainer.epochs=1.3")  # under half of the default, to spare CI
     assert "0.5M parameters" in trained and "Expected time" in trained
     evaluated = python(ROOT / "eval.py", "-m", "decode=ar,conf,spec,hybrid,fused", "out=sweep")
     assert "newest finished training run" in evaluated.splitlines()[0]

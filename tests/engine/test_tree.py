@@ -106,7 +106,9 @@ def test_triton_kernels_draft_and_verify_a_tree(drafter_run, tensor_core_sums):
     engine = Engine.from_pretrained(drafter_run, DEVICE, kernels="triton", dtype="float32")
     prompt, mode, count = engine.encode(questions(1)[0]), eager("tree", 5), 40 if ON_GPU else 3
     numba = Engine.from_pretrained(drafter_run, "cpu")
-    prompt += numba.generate(prompt, "ar", 1).token_ids  # the first token is the hardest to foresee
+    reply = numba.generate(prompt, "ar", 20).token_ids
+    starts = (prompt + reply[:done] for done in range(len(reply)))
+    prompt = next(start for start in starts if numba.generate(start, mode, 3).commits[0].accepted == 1)
     drafted, on_cpu = (e.generate(prompt, mode, count) for e in (engine, numba))
     assert drafted.token_ids[:3] == on_cpu.token_ids[:3] and drafted.commits[0] == on_cpu.commits[0]
     assert drafted.passes < drafted.decoded

@@ -12,6 +12,7 @@ from lightning.pytorch import Callback
 from bitmtp import BitMTPError, Engine
 from bitmtp.data.blocks import BlockSteps
 from bitmtp.data.packing import Packing
+from bitmtp.data.stories import stories
 from bitmtp.engine.modes import MODES
 from bitmtp.files import read_json
 from bitmtp.kernels.reference import linked_chances
@@ -36,8 +37,11 @@ def module_of(run, *overrides):
     return SEEN.pop()
 
 
-def blocks_of(texts, prompt, drafts=6, blocks=4):
-    batch = {"ids": list(map(np.array, texts)), "in_reply": [np.arange(len(text)) >= prompt for text in texts]}
+def blocks_of(texts, reply, drafts=6, blocks=4):
+    batch = {
+        "ids": list(map(np.array, texts)),
+        "in_reply": [np.arange(len(text)) >= len(text) - reply for text in texts],
+    }
     steps = BlockSteps(None, None, 1.0, 1, Packing(10**6, False, 1), 0, drafts=drafts, blocks=blocks)
     return steps.lay_out(batch, np.random.default_rng(0)).micro_batches[0]
 
@@ -61,8 +65,8 @@ def test_the_engine_proposes_what_training_computes(drafter_run, monkeypatch):
     engine.generate([5], "tree", 1)  # prepares the pass
     story = engine.encode(questions(1)[0])
     story += engine.generate(story, "ar", 20).token_ids
-    texts = [story * 10, story]
-    batch = blocks_of(texts, len(story) - 12, blocks=8)
+    texts = [story * 14, story]
+    batch = blocks_of(texts, 12, blocks=8)
     _, _, drafts, found, _ = module._losses(batch)
     tokens, gates = found.tokens.view(2, 8, 6, -1), drafts.gates.view(2, 8, 6, -1)
     confidence, errors = (found.logits - found.log_total[:, None]).exp().view_as(tokens), []
@@ -83,7 +87,11 @@ def test_the_engine_proposes_what_training_computes(drafter_run, monkeypatch):
 def test_the_gradient_is_that_of_plain_cross_entropy(drafter_run, monkeypatch):
     monkeypatch.setattr(drafter, "CHUNK_LOGITS", 512 * 7)
     module = module_of(drafter_run)
-    batch = blocks_of([[5, 6, 7, 5, 6, 9, 8, 5, 6, 7, 0], [9, 8, 7, 6, 0]], 3)
+    answered = (
+        [*asked, {"role": "assistant", "content": story.solution}]
+        for asked, story in zip(questions(2), stories("test"), strict=False)
+    )
+    batch = blocks_of([module.chat.encode_conversation(messages)[0][:-1] for messages in answered], 9)
     losses, statistics, drafts, found, _ = module._losses(batch)
     text = module.frozen(batch.text)
     top = text.of(batch.replies).logits()[batch.twins.flatten()].topk(4)
@@ -101,8 +109,9 @@ def test_the_gradient_is_that_of_plain_cross_entropy(drafter_run, monkeypatch):
         )
         for x in (losses, plain)
     )
-    assert all(relative_error(*pair) < 1e-3 for pair in zip(ours, expected, strict=True))
-    assert torch.equal(found.tokens, logits.topk(8).indices) and statistics[0, 0] == 4 + 2
+    errors = {name: relative_error(*pair) for name, *pair in zip(module.weights, ours, expected, strict=True)}
+    assert {name: error for name, error in errors.items() if not error < 1e-3} == {}
+    assert torch.equal(found.tokens, logits.topk(8).indices) and statistics[0, 0] == 2 * 4
 
 
 def test_a_float_model_gains_a_drafter_from_bare_prompts_and_keeps_its_files(log):

@@ -10,7 +10,7 @@ import torch
 
 from bitmtp import BitMTPError, Engine
 from bitmtp.files import read_json, write_json
-from bitmtp.training import plan
+from bitmtp.training import resources
 from bitmtp.training.checkpoints import read_progress
 from tests.checkpoints import bonsai, edit_tensors
 from tests.helpers import edit_json, files_under, logged, quick, train, train_settings, write_records
@@ -130,11 +130,13 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_or_data_are_fetch
 def test_the_remedy_for_a_small_card_would_fit(monkeypatch, overrides, gigabytes, remedy):
     def require(*more, ranks=1):
         settings = train_settings(*overrides.split(), *more)
-        plan.require_memory(settings, plan.Architecture.from_dict(settings.model.shape), torch.device("cuda"), ranks)
+        resources.require_memory(
+            settings, resources.Architecture.from_dict(settings.model.shape), torch.device("cuda"), ranks
+        )
 
-    monkeypatch.setattr(plan, "free_memory", lambda device: gigabytes * 1e9)
+    monkeypatch.setattr(resources, "free_memory", lambda device: gigabytes * 1e9)
     if remedy:
-        with pytest.raises(BitMTPError, match=f"What would fit: {re.escape(remedy)}"):
+        with pytest.raises(BitMTPError, match=f"What would fit: .*{re.escape(remedy)}"):
             require()
     require(*(remedy or "").split()[:1], ranks=3)
 

@@ -1,0 +1,102 @@
+"""The memory and disk that a run needs, so that one which cannot fit is refused before the long work."""
+
+import math
+import os
+import shutil
+
+import psutil
+import torch
+
+from bitmtp.errors import BitMTPError
+from bitmtp.models.architecture import Architecture
+from bitmtp.models.drafter import drafter_shapes
+from bitmtp.training.runs import RESUME
+from bitmtp.training.settings import DrafterSettings, ObjectiveSettings, TrainSettings
+
+OPTIMISER_BYTES = 16  # a parameter: its latent, its gradient and two moments, in fp32
+RESUME_BYTES, MODEL_BYTES = 12, 2  # a parameter, on disk
+CHUNK_LOGITS = 1 << 29  # held at a time
+USABLE_MEMORY = 0.88
+MIN_MICRO_BATCH = 4096  # rows
+# Cheaper objectives, by how a refusal names them. A drafter's depth and blocks hardly change its size.
+CHEAPER: dict[str, dict[str, object]] = {
+    "objective.hold=0": {"hold": 0},
+    "objective=drafter, which leaves the model frozen": {"drafter": DrafterSettings(layers=3, drafts=1, blocks=1)},
+}
+
+
+def require_memory(settings: TrainSettings, architecture: Architecture, device: torch.device, ranks: int) -> None:
+    """Refuses a run that no micro-batch could make fit, and says what would."""
+    memory, on_gpu, objective = free_memory(device), device.type == "cuda", settings.objective
+    rows = min(settings.trainer.micro_batch_rows or MIN_MICRO_BATCH, MIN_MICRO_BATCH)
+    logits = min(rows * architecture.config.vocab_size, CHUNK_LOGITS)
+    working = head_bytes(architecture, logits) + rows * activation_bytes(objective, architecture)[1]
+    shards = ranks if settings.trainer.strategy == "fsdp" else 1
+
+    def states(**changes: object) -> int:
+        return state_bytes(objective.model_copy(update=changes), architecture, device)
+
+    if (needed := states() / shards + working) <= memory:
+        return
+    ways = [name for name, changes in CHEAPER.items() if states(**changes) + working <= memory]
+    if on_gpu and not objective.drafter and working < USABLE_MEMORY * memory:
+        ways.append(f"trainer=fsdp on {int(states() / (USABLE_MEMORY * memory - working)) + 1} such GPUs")
+    ways.append(f"a GPU of {needed / USABLE_MEMORY / 1e9:,.0f} GB")
+    ways.append(f"a model of about {architecture.parameters * USABLE_MEMORY * memory / needed / 1e6:,.0f}M parameters")
+    raise BitMTPError(
+        f"training {architecture.parameters / 1e6:,.0f}M parameters needs at least {needed / 1e9:,.1f} GB, and this "
+        f"{'GPU has' if on_gpu else 'machine has'} {memory / 1e9:,.1f} GB. What would fit: {'; '.join(ways)}"
+    )
+
+
+def require_disk(settings: TrainSettings, architecture: Architecture, checkpoints: int = 1) -> None:
+    folder = next(path for path in (settings.out, *settings.out.resolve().parents) if path.exists())
+    if not os.access(folder, os.W_OK):
+        raise BitMTPError(f"cannot write to {folder}; choose another out=")
+    trained, keeps = _trained_parameters(settings.objective, architecture), settings.trainer.keep_latents
+    is_new = not (settings.out / RESUME).exists()
+    needed = is_new * (MODEL_BYTES * architecture.parameters + keeps * RESUME_BYTES * trained)
+    if checkpoints > 1 or not is_new:  # each file is written beside the last before it replaces it
+        needed += (RESUME_BYTES if keeps else MODEL_BYTES) * trained
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise BitMTPError(
+            f"checkpoints need {needed / 1e9:,.1f} GB, and {folder} has {free / 1e9:,.1f} GB free: choose another out="
+            + keeps * ", or pass trainer.keep_latents=false to save the weights alone"
+        )
+
+
+def free_memory(device: torch.device) -> int:
+    """What this process could have: on a GPU, that leaves out what others hold."""
+    if device.type == "cpu":
+        return psutil.virtual_memory().total
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+
+
+def network_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def _trained_parameters(objective: ObjectiveSettings, architecture: Architecture) -> int:
+    if not (drafter := objective.drafter):
+        return architecture.parameters
+    return sum(map(math.prod, drafter_shapes(architecture, drafter.layers, drafter.drafts).values()))
+
+
+def state_bytes(objective: ObjectiveSettings, architecture: Architecture, device: torch.device) -> int:
+    """The optimiser's, and the networks' weights: all that FSDP shards."""
+    size, frozen = network_dtype(device).itemsize, architecture.parameters if objective.hold or objective.drafter else 0
+    return (OPTIMISER_BYTES + size) * _trained_parameters(objective, architecture) + size * frozen
+
+
+def head_bytes(architecture: Architecture, logits: int) -> int:
+    """The head's padded copy and its gradients, and a few bfloat16 copies of a chunk of logits."""
+    return 8 * architecture.config.vocab_size * architecture.config.hidden_size + 6 * logits
+
+
+def activation_bytes(objective: ObjectiveSettings, architecture: Architecture) -> tuple[int, int]:
+    """For a row: held by every layer, or with gradient checkpointing, only their inputs and the layers at work."""
+    config = architecture.config
+    layer = 16 * config.hidden_size + 8 * config.intermediate_size
+    if objective.drafter:  # nothing is recomputed; its inputs, attention and selector take about three more layers'
+        return ((objective.drafter.layers + 3) * layer,) * 2
+    return config.num_hidden_layers * layer, config.num_hidden_layers * 2 * config.hidden_size + 3 * layer
