@@ -7,11 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitmtp.data.packing import Sequences
+from bitmtp.data.packing import ROW_MULTIPLE, Sequences
 from bitmtp.data.rows import IGNORED, ExampleRows, example_rows
 from bitmtp.data.steps import StepData, Steps
-
-PADDING = 16  # lengths that suit dense attention
 
 
 class Blocks(NamedTuple):
@@ -60,7 +58,7 @@ class BlockSteps(Steps):
         text, slots = self.packing.lay_out([example.rows for example in examples])
         in_reply = np.concatenate([example.rows.targets != IGNORED for example in examples])
         sizes = np.array([example.rows.size for example in examples])
-        firsts, length = np.cumsum(sizes) - sizes, -(-sizes.max() // PADDING) * PADDING
+        firsts, length = np.cumsum(sizes) - sizes, -(-sizes.max() // ROW_MULTIPLE) * ROW_MULTIPLE
         anchors = np.zeros((len(examples), self.blocks), dtype=np.int64)
         counted = np.zeros((*anchors.shape, self.drafts), dtype=bool)
         for index, example in enumerate(examples):

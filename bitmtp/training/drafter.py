@@ -103,8 +103,7 @@ class DrafterModule(TernaryModule):
             self.trainer.strategy.reduce(x, reduce_op="sum") for x in (self.statistics, self.tokens_and_passes)
         )
         metrics = self.metrics_of(statistics) | {"tokens_per_pass": float(tokens / passes)}
-        self.log_dict({f"val/{name}": value for name, value in metrics.items()})
-        self.log_step()
+        self.log_validation(metrics)
 
     def current_model(self) -> Model:
         def weights(device: torch.device) -> Weights:

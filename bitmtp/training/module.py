@@ -89,6 +89,10 @@ class TernaryModule(LightningModule, ABC):
         """Numbers the entry by the steps done, where Lightning would count from 0. A host tensor spares a sync."""
         self.log("step", torch.tensor(float(self.global_step)))
 
+    def log_validation(self, metrics: dict[str, float]) -> None:
+        self.log_dict({f"val/{name}": value for name, value in metrics.items()})
+        self.log_step()
+
     def make_latents(self, network: nn.Module) -> None:
         """They start as copies of the network's weights."""
         self.weights = dict(network.named_parameters())

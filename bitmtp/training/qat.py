@@ -74,8 +74,7 @@ class QATModule(TernaryModule):
             metrics["tokens_per_pass"] = 1 + float((accepted / verified.clamp(min=1)).cumprod(0).sum())
         if self.original_tops:
             metrics["start_agreement"] = float(agreeing / totals[0, 0])
-        self.log_dict({f"val/{name}": value for name, value in metrics.items()})
-        self.log_step()
+        self.log_validation(metrics)
 
     def current_model(self) -> Model:
         return self.start.with_latents(self.gathered_latents())
