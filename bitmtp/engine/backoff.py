@@ -1,6 +1,6 @@
 """When drafts keep failing, wide passes only cost time. A request then decodes plainly for a while."""
 
-from bitmtp.engine.modes import Source
+from bitmtp.engine.modes import DraftSource
 
 NARROW_PRICES = {"masks": 0.25, "drafter": 0.4, "copies": 0.12}  # in tokens, roughly, of up to 16 rows on a GPU
 MOST_CREDIT, FIRST_CREDIT, CREDIT_AFTER_REST = 8.0, 4.0, 0.5
@@ -11,7 +11,7 @@ CPU_OVERHEAD = 8  # the rows that cost a CPU as much as the rest of a pass
 class Backoff:
     """Counts tokens, not seconds, so that a request takes the same passes every time."""
 
-    def __init__(self, rows: int, sequences: int, on_gpu: bool, source: Source = "masks") -> None:
+    def __init__(self, rows: int, sequences: int, on_gpu: bool, source: DraftSource = "masks") -> None:
         """`rows` are those of a wide pass, over all its sequences. Its price is what it costs over a plain one."""
         if on_gpu:
             self._price = NARROW_PRICES[source] if rows <= 16 else 0.5

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from bitmtp.engine.drafter import DraftModel
 from bitmtp.engine.graph import Graph
-from bitmtp.engine.modes import Mode, Source
+from bitmtp.engine.modes import DraftSource, Mode
 from bitmtp.engine.passes import STANDING_STILL, Batch, make_pass, make_rules, make_tree_pass, read_outcomes
 from bitmtp.engine.runtime import Runtime
 from bitmtp.engine.sampling import Sampling
 from bitmtp.engine.state import Outcome
-from bitmtp.engine.transformer import Stream, Transformer
+from bitmtp.engine.transformer import ResidualStream, Transformer
 from bitmtp.kernels.operands import Cache, Rows
 from bitmtp.models.model import Drafting
 
@@ -29,7 +29,7 @@ Launch = Callable[[list[int]], Wait]  # starts a pass over the busy places
 
 def prefill_chunk(
     transformer: Transformer, cache: Cache, prompt: Tensor, slots: Tensor, place: Tensor, count: int
-) -> tuple[Rows, Stream]:
+) -> tuple[Rows, ResidualStream]:
     slots = slots[:, :count]
     rows = Rows(prompt[slots], slots, slots, slots, place)
     return rows, transformer.forward(rows, cache, prefill=True)
@@ -77,7 +77,13 @@ class Decoder:
         return self._launches[key]
 
     def prefill(
-        self, place: int, prompt: Sequence[int], limit: int, sampling: Sampling, seed: int, source: Source = "masks"
+        self,
+        place: int,
+        prompt: Sequence[int],
+        limit: int,
+        sampling: Sampling,
+        seed: int,
+        source: DraftSource = "masks",
     ) -> None:
         """Start a sequence. Its last token stays pending, so that every new token comes from a decoding pass."""
         drafter = self.drafter if source == "drafter" else None
@@ -105,7 +111,7 @@ class Decoder:
         for first, (_, (hidden, update, _)) in self._forward(0, token_ids, len(token_ids)):
             wanted = slice(max(start - first, 0), len(token_ids) - first)
             if len(hidden[wanted]):
-                part = Stream(hidden[wanted], update[:, wanted].contiguous(), [])
+                part = ResidualStream(hidden[wanted], update[:, wanted].contiguous(), [])
                 yield self.transformer.logits(self.transformer.head_input(part), prefill=True)
 
     def _forward(self, place: int, token_ids: Sequence[int], length: int) -> Iterator[tuple[int, Any]]:

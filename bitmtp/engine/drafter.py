@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bitmtp.engine.state import Block, Proposal
-from bitmtp.engine.transformer import Stream, Transformer
+from bitmtp.engine.transformer import ResidualStream, Transformer
 from bitmtp.kernels import reference
 from bitmtp.kernels.operands import Activations, Cache, Rows, Sampler, Selector
 from bitmtp.models.architecture import FINAL_NORM
@@ -50,7 +50,7 @@ class DraftModel:
         ops, model = self.kernels, self.model
         sources = (model.embedding, block.newest), (model.embedding, hints), (cache.contexts, block.sequences)
         hidden, inputs = ops.embed(self.kinds, block.kinds), [ops.embed(*source) for source in sources]
-        start = Stream(hidden, ops.linear(ops.join(inputs, self.centres), self.input, False), [])
+        start = ResidualStream(hidden, ops.linear(ops.join(inputs, self.centres), self.input, False), [])
         hidden, update, _ = model.run_layers(self.layers, "silu", start, rows, self._own(cache), prefill=False)
         x = ops.add_residual(hidden, update, self.before_head)
         gates, logits = ops.linear(x, self.gate, False), model.logits(x, rough=True)

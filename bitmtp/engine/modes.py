@@ -7,14 +7,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from bitmtp.schema import Schema
 
-Source = Literal["masks", "drafter", "copies"]
+DraftSource = Literal["masks", "drafter", "copies"]
 MAX_TREE_ROWS = 32  # a row's ancestors are the bits of one integer
 
 
 class Mode(Schema):
     name: str
     drafts: bool = True  # whether passes carry drafts at all
-    source: Source = "masks"  # of the drafts: the model's own mask rows, its drafter, or copies from the text
+    source: DraftSource = "masks"  # the model's own mask rows, its drafter, or copies from the text
     # Drafts more probable than this, in a run from the first, may be committed unverified.
     threshold: float | None = Field(default=None, ge=0, le=1)
     # How long that run must be, next token included. By default 3/4 of a block, as in the paper.
@@ -69,7 +69,7 @@ MODES = {
 }
 
 
-def default_rows(on_gpu: bool, parameters: int, batch: int, source: Source) -> int:
+def default_rows(on_gpu: bool, parameters: int, batch: int, source: DraftSource) -> int:
     """For each sequence. docs/decoding.md links the measurements behind these."""
     if not on_gpu:
         return 4 if batch > 1 or source == "copies" else 12 if parameters < 1e7 else 8

@@ -21,7 +21,7 @@ SCREEN_FROM = 1 << 27  # weights in a dense head: a smaller one costs less than 
 Matrix = Any  # a `Weight`, as the kernels prepare it
 
 
-class Stream(NamedTuple):
+class ResidualStream(NamedTuple):
     """The residual stream between layers."""
 
     hidden: Tensor
@@ -96,21 +96,21 @@ class Transformer:
         contexts = layers.new_zeros(sequences, self.config.hidden_size, dtype=torch.int8)
         return Cache(layers, self.architecture.rotary_table(slots).to(self.device), tokens, contexts)
 
-    def forward(self, rows: Rows, cache: Cache, prefill: bool = False) -> Stream:
+    def forward(self, rows: Rows, cache: Cache, prefill: bool = False) -> ResidualStream:
         """Writes the rows' keys and values."""
-        start = Stream(self.kernels.embed(self.embedding, rows.tokens), None, [])
+        start = ResidualStream(self.kernels.embed(self.embedding, rows.tokens), None, [])
         return self.run_layers(self.layers, self.config.hidden_act, start, rows, cache, prefill, self.tapped)
 
     def run_layers(
         self,
         layers: list[Layer],
         activation: str,
-        stream: Stream,
+        stream: ResidualStream,
         rows: Rows,
         cache: Cache,
         prefill: bool,
         tapped: Sequence[int] = (),
-    ) -> Stream:
+    ) -> ResidualStream:
         """These are the first layers of `cache`."""
         ops, (hidden, update, taps) = self.kernels, stream
         for index, (layer, stored) in enumerate(zip(layers, cache.layers, strict=False)):
@@ -121,7 +121,7 @@ class Transformer:
             x = ops.add_residual(hidden, ops.linear(x, layer.output, prefill), layer.before_gate_up)
             x = ops.gate(x, layer.gate_up, activation, layer.before_down, prefill)
             update = ops.linear(x, layer.down, prefill)
-        return Stream(hidden, update, taps)
+        return ResidualStream(hidden, update, taps)
 
     def write_cache(
         self, layer: Layer, x: Activations, rows: Rows, stored: Tensor, angles: Tensor, prefill: bool
@@ -130,7 +130,7 @@ class Transformer:
         qkv = self.kernels.linear(x, layer.qkv, prefill)
         return self.kernels.rotate(qkv, layer.qk_gains, self.config.rms_norm_eps, angles, rows, stored)
 
-    def head_input(self, stream: Stream) -> Activations:
+    def head_input(self, stream: ResidualStream) -> Activations:
         """Adds the last update to the stream, so it is taken once."""
         return self.kernels.add_residual(stream.hidden, stream.update, self.before_head)
 
