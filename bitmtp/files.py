@@ -1,13 +1,13 @@
 """Reading and writing that never leaves half a result or replaces someone else's."""
 
-import gzip
 import hashlib
 import json
 import os
+import re
 import shutil
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from io import TextIOWrapper
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import IO, Any
@@ -18,6 +18,10 @@ from filelock import FileLock, Timeout
 from bitmtp.errors import BitMTPError, one_line
 
 LOCK = ".lock"
+CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
+BLOCK = 1 << 20  # characters read at a time
+LARGEST_OBJECT = 64 * BLOCK  # an unfinished one is not followed further
+BETWEEN_OBJECTS = re.compile(r"[\s,\ufeff]*")  # files that were joined each bring a byte-order mark
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -111,26 +115,47 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def open_text(path: Path) -> IO[str]:
-    """A user's file, which may be gzipped and may start with a byte-order mark."""
-    return (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig")
+    """A user's file, which may be compressed and may start with a byte-order mark."""
+    if codec := CODECS.get(path.suffix.lower()):
+        import pyarrow  # slow to import
+
+        return TextIOWrapper(pyarrow.input_stream(path, codec, buffer_size=BLOCK), "utf-8-sig")
+    return path.open(encoding="utf-8-sig")
 
 
-def json_lines(file: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The objects of a JSON Lines file, each with its line number."""
-    for number, line in enumerate(file, 1):
-        if line.strip():
-            try:
-                record = json.loads(line)
-            except json.JSONDecodeError as error:
-                raise ValueError(f"line {number} is not JSON ({error.msg})") from None
-            if not isinstance(record, dict):
-                raise ValueError(f"line {number} is not a JSON object")
-            yield number, record
+def json_objects(file: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The objects in an array, or one after another as in JSON Lines, each with the line on which it starts.
+
+    `json.load` would hold the whole file. ijson refuses the NaN that Python writes, and turns half an emoji into "?".
+    """
+    decode, text = json.JSONDecoder().raw_decode, file.read(BLOCK)
+    array = re.match(r"\s*\[", text)
+    counted, end, line = 0, array.end() if array else 0, 1
+    while True:
+        start = BETWEEN_OBJECTS.match(text, end).end()  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            record, end = decode(text, start)
+        except json.JSONDecodeError as error:
+            rest = text[start:]
+            if len(rest) < LARGEST_OBJECT and (more := file.read(max(BLOCK, len(rest)))):
+                text, counted, end = rest + more, 0, 0
+                continue
+            if rest.strip() == ("]" if array else ""):
+                return
+            if array and rest.startswith("]"):
+                raise ValueError(f"text follows the array that ends on line {line}; a record is an object") from None
+            further = text.count("\n", start, error.pos)
+            where = f", on line {line + further}" if further else ""
+            raise ValueError(f"line {line} is not JSON ({error.msg}{where})") from None
+        if not isinstance(record, dict):
+            raise ValueError(f"line {line} is not a JSON object")
+        yield line, record
 
 
 def read_jsonl(path: Path) -> list[dict[str, Any]]:
     try:
         with open_text(path) as file:
-            return [record for _, record in json_lines(file)]
-    except (OSError, EOFError, ValueError, zlib.error) as error:
+            return [record for _, record in json_objects(file)]
+    except (OSError, ValueError) as error:
         raise BitMTPError(f"cannot read {path}: {one_line(error)}") from error

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from bitmtp.data.formats import read_text_file
+from bitmtp.data.formats import read_file
 from bitmtp.evaluation.task import local_file, read_records
 
 Turn = tuple[str, str]
@@ -52,7 +52,7 @@ def training_sets(data: Path) -> Iterator[tuple[str, int, list[Turn]]]:
     boxed = instruction("math500")
     yield "GSM8K", GSM8K_TURNS, [(f"Question: {r['question']}\nAnswer:", r["answer"]) for r in gsm8k]
     yield "MATH", 1, [(f"{r['problem']}\n\n{boxed}", r["solution"]) for r in math]
-    teacher = [record for _, record in read_text_file(local_file(data, "gpteacher_codegen.json"))]
+    teacher = [record for _, record in read_file(local_file(data, "gpteacher_codegen.json"))]
     yield "GPTeacher", 1, [(f"{r['instruction']}\n\n{r['input'] or ''}".strip(), r["response"]) for r in teacher]
     problems = [as_mbpp_prompt(r["text"] + "\n" + r["test_list"][0]) for r in mbpp]
     programs = [f"```python\n{r['code']}\n```".replace("\r", "") for r in mbpp]

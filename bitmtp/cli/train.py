@@ -6,6 +6,7 @@ from functools import partial
 from hydra.utils import instantiate
 
 from bitmtp.cli.command import quieten_libraries, run_command
+from bitmtp.data.paths import local_files
 from bitmtp.training.runs import check_out
 from bitmtp.training.settings import TrainSettings
 
@@ -13,7 +14,7 @@ from bitmtp.training.settings import TrainSettings
 def run(settings: TrainSettings) -> None:
     data = settings.with_recipe().data
     for corpus in filter(None, [*data.corpora(), data.validation_corpus()]):
-        corpus.file()  # a wrong path fails here, before any slow import
+        local_files(corpus)  # a wrong path fails here, before any slow import
     if not settings.dry_run:
         check_out(settings.out, settings)
     from bitmtp.training.train import train

@@ -1,104 +1,153 @@
-"""The records of a file, one at a time, each with the line on which it starts."""
+"""The records of a file, one at a time, each with its place in the file."""
 
 import csv
-import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, count, islice, product
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from bitmtp.files import json_lines, open_text
+import pyarrow as pa
+from pyarrow.parquet import ParquetFile
+
+from bitmtp.data.paths import ARROW, JSON, TABLES, TEXT, suffix
+from bitmtp.files import json_objects, open_text
 
 Record = dict[str, Any]
-Numbered = Iterator[tuple[int, Record]]
-BLOCK = 1 << 20  # characters read at a time
-LARGEST_RECORD = 64 * BLOCK  # in a JSON array; an unfinished one is not followed further
-SPACE = re.compile(r"\s*")
+Place = int | str  # the number of a line or record; among shards, "3 of part-2.jsonl"
+Numbered = Iterator[tuple[Place, Record]]
+TEXT_PIECE = 100_000  # characters
+HEADER_WITHIN = 50  # lines
+SEPARATORS = ",\t;|"
+# By a file's first bytes, since such files are often renamed.
+UNREADABLE = {
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "an Excel workbook, another Office file or a zip archive; "
+    "save a sheet as CSV UTF-8, or unpack an archive",
+    (b"%PDF",): "a PDF; save its text as a .txt file",
+    (b"version https://git-lfs",): "a Git LFS pointer; fetch the data with `git lfs pull`",
+}
 
 
-def read_text_file(path: Path) -> Numbered:
+def read_file(path: Path, known_columns: Collection[str] = ()) -> Numbered:
+    """`known_columns`, in lower case, tell a table's header from the titles above it."""
+    with path.open("rb") as file:
+        start = file.read(32)
+    for signatures, kind in UNREADABLE.items():
+        if start.startswith(signatures):
+            raise ValueError(f"it is {kind}")
+    if suffix(path) in ARROW:
+        yield from numbered(row for batch in _arrow_batches(path) for row in batch.to_pylist())
+        return
     with open_text(path) as file:
-        if path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
-            yield from _table(file)
-        else:
-            is_array = file.read(BLOCK).lstrip().startswith("[")
-            file.seek(0)
-            yield from _JsonArray(file) if is_array else json_lines(file)
+        opening = file.read(4096).lstrip()
+    first_cells = re.split(f"[{SEPARATORS}]", opening.partition("\n")[0])
+    # Spreadsheets and scripts also save records as .txt, which must not be learnt as prose.
+    if suffix(path) in JSON or (suffix(path) not in TABLES and re.match(r'\[?\s*\{\s*"', opening)):
+        with open_text(path) as file:
+            yield from json_objects(file)
+    elif suffix(path) in TABLES or _count_known(first_cells, known_columns) > 1:
+        yield from _table(path, known_columns)
+    elif suffix(path) in TEXT:
+        yield from _text(path)
+    else:
+        raise ValueError(f"its name ends in none of {', '.join(JSON + TABLES + ARROW + TEXT)}")
 
 
-def _table(file: IO[str]) -> Numbered:
+def numbered(rows: Iterable[Record], indices: Iterable[int] | None = None) -> Numbered:
+    """For rows that come from Arrow."""
+    return ((index + 1, _without_nulls(row)) for index, row in zip(indices or count(), rows, strict=False))
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object the keys of all others, with nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _arrow_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    if suffix(path) == ".arrow":  # as `Dataset.save_to_disk` writes it
+        with pa.ipc.open_stream(path) as stream:
+            yield from stream
+    else:
+        with ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            yield from file.iter_batches(1024)
+
+
+def _text(path: Path) -> Numbered:
+    """In pieces that end with a line, so that a corpus in one file is never held whole."""
+    with open_text(path) as file:
+        line = 1
+        while piece := file.read(TEXT_PIECE) + file.readline(TEXT_PIECE):
+            if piece.strip():
+                yield line, {"text": piece.rstrip().lstrip("\n")}
+            line += piece.count("\n")
+
+
+def _table(path: Path, known_columns: Collection[str]) -> Numbered:
     csv.field_size_limit(sys.maxsize)
-    header = next((line for line in file if line.strip()), "")
-    file.seek(0)
-    delimiter = max(",;\t", key=header.count)
-    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
-    names: list[str] = []
-    line = 1
-    try:
-        for cells in reader:
-            if not any(map(str.strip, cells)):
-                pass
-            elif not names:
-                names = cells
-                if repeated := {name for name in names if name.strip() and names.count(name) > 1}:
-                    raise csv.Error(f"it names the column {min(repeated)!r} twice")
-            elif len(cells) != len(names):  # an unquoted comma would silently cut a reply short
-                raise csv.Error(f"it has {len(cells)} cells, and the header has {len(names)}")
-            else:
-                yield line, {name: cell for name, cell in zip(names, cells, strict=True) if cell}
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"line {line} is not CSV ({error})") from None
+    with open_text(path) as file:
+        head = list(islice(file, HEADER_WITHIN))
+        skipped, separator = _find_header(head, known_columns, "\t" if suffix(path) == ".tsv" else ",")
+        reader = csv.reader(
+            chain(head[skipped:], file),
+            delimiter=separator,
+            quoting=csv.QUOTE_NONE if separator == "\t" and _quotes_are_text(path, skipped) else csv.QUOTE_MINIMAL,
+            skipinitialspace=f"{separator} " in "".join(head[skipped : skipped + 1]),
+            strict=True,
+        )
+        line = skipped + 1
+        try:
+            header = next(reader, [])
+            names = [name if name.strip() else f"column {number}" for number, name in enumerate(header, 1)]
+            if repeated := {name for name in names if names.count(name) > 1}:
+                raise csv.Error(f"it names the column {min(repeated)!r} twice")
+            line = skipped + reader.line_num + 1
+            for cells in reader:
+                if any(map(str.strip, cells)) and cells != header:  # joined files repeat their header
+                    if len(cells) < len(names) or any(cells[len(names) :]):  # an unquoted comma cuts a reply short
+                        raise csv.Error(f"it has {len(cells)} cells, and the header has {len(names)}")
+                    yield line, {name: cell for name, cell in zip(names, cells, strict=False) if cell}
+                line = skipped + reader.line_num + 1
+        except csv.Error as error:
+            raise ValueError(f"line {line} is not CSV ({error})") from None
 
 
-class _JsonArray:
-    """`json.load` would hold the whole file in memory, and could not say where a record stands."""
+def _find_header(head: list[str], known_columns: Collection[str], usual_separator: str) -> tuple[int, str]:
+    """The index of the first line that names the most known columns, and its separator."""
 
-    def __init__(self, file: IO[str]) -> None:
-        self.file, self.text, self.at, self.line = file, "", 0, 1
+    def rank(candidate: tuple[int, str]) -> tuple[int, int, int, bool]:
+        index, separator = candidate
+        cells = head[index].split(separator)
+        return _count_known(cells, known_columns), -index, len(cells), separator == usual_separator
 
-    def __iter__(self) -> Numbered:
-        self._take("[")
-        while self._peek() != "]":
-            yield self.line, self._object()
-            if self._peek() != "]":
-                self._take(",")
-        self._take("]")
-        if self._peek():
-            raise ValueError(f"line {self.line} is not JSON (text after the array)")
+    filled = [index for index, line in enumerate(head) if not re.fullmatch(rf'"?sep=.*\s*|[\s"{SEPARATORS}]*', line)]
+    return max(product(filled, SEPARATORS), key=rank, default=(len(head), usual_separator))
 
-    def _object(self) -> Record:
-        if self._peek() != "{":
-            raise ValueError(f"line {self.line} is not a JSON object")
-        while True:
-            try:
-                record, end = json.JSONDecoder().raw_decode(self.text, self.at)
-            except json.JSONDecodeError as error:
-                line = self.line + self.text.count("\n", self.at, error.pos)
-                if len(self.text) > LARGEST_RECORD or not self._read_more():
-                    raise ValueError(f"line {line} is not JSON ({error.msg})") from None
-            else:
-                self._move_to(end)
-                return record
 
-    def _take(self, mark: str) -> None:
-        if self._peek() != mark:
-            raise ValueError(f"line {self.line} is not JSON (expected {mark!r})")
-        self.at += 1
+def _count_known(cells: list[str], known_columns: Collection[str]) -> int:
+    return len({cell.strip(' \t\n"').lower() for cell in cells}.intersection(known_columns))
 
-    def _peek(self) -> str:
-        """The next character that is not a space; nothing at the end of the file."""
-        while True:
-            self._move_to(SPACE.match(self.text, self.at).end())  # type: ignore[union-attr]
-            if self.at < len(self.text) or not self._read_more():
-                return self.text[self.at : self.at + 1]
 
-    def _move_to(self, place: int) -> None:
-        self.line += self.text.count("\n", self.at, place)
-        self.at = place
+def _quotes_are_text(path: Path, skipped: int) -> bool:
+    """TSV has two dialects: spreadsheets and pandas quote cells as in CSV, and other tools never quote.
 
-    def _read_more(self) -> bool:
-        more = self.file.read(max(BLOCK, len(self.text) - self.at))
-        self.text, self.at = self.text[self.at :] + more, 0
-        return bool(more)
+    A file is of the second if every line is a whole row, and some quote stands where the first would not put one.
+    """
+    with open_text(path) as file:
+        header, stray, in_quotes = next(islice(file, skipped, None), ""), False, False
+        for line in filter(str.strip, file):
+            if line.count("\t") != header.count("\t") or (in_quotes and line.startswith("\t")):  # indented code
+                return False
+            if '"' in line:
+                in_quotes ^= line.count('"') % 2 == 1
+                stray = stray or not all(map(_is_csv_cell, line.rstrip("\n").split("\t")))
+    return stray and "\t" in header and '"' not in header
+
+
+def _is_csv_cell(cell: str) -> bool:
+    """Whether it has no quotes, or is quoted for a reason."""
+    inner = cell[1:-1]
+    is_quoted = cell == '"' + inner.replace('""', '"').replace('"', '""') + '"'
+    return '"' not in cell or (is_quoted and (not inner or any(mark in inner for mark in '",;')))

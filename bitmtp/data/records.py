@@ -1,25 +1,32 @@
 """A corpus as a stream of records, wherever it is kept."""
 
+import logging
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count, islice
+from itertools import chain, islice
+from os.path import commonpath
 from pathlib import Path
-from typing import Any, NamedTuple
+from textwrap import shorten
+from typing import NamedTuple
 
 import numpy as np
 from datasets import Dataset, load_dataset
 from huggingface_hub import constants
 from huggingface_hub.file_download import repo_folder_name
-from pyarrow.parquet import ParquetFile
 
-from bitmtp.data.formats import Numbered, Record, read_text_file
+from bitmtp.data.cache import cache_key
+from bitmtp.data.conversations import CHATS, EXCHANGES
+from bitmtp.data.formats import Numbered, Record, numbered, read_file
+from bitmtp.data.paths import ARROW, RECORDS, local_files, suffix
 from bitmtp.data.settings import EMBEDDED, Corpus
 from bitmtp.data.stories import stories
 from bitmtp.errors import BitMTPError, briefly
 from bitmtp.files import hash_files
+
+log = logging.getLogger(__name__)
 
 
 class Sample(NamedTuple):
@@ -48,7 +55,7 @@ class Records:
                 yield from islice(self.read(), self.sample and self.sample.size)
             elif self.dataset is not None:
                 indices = self.sample.indices(len(self.dataset))
-                yield from _numbered(self.dataset.select(indices), indices)
+                yield from numbered(self.dataset.select(indices), indices)
             else:  # two passes, so that no record need be held
                 wanted = set(self.sample.indices(sum(1 for _ in self.read())))
                 yield from (record for index, record in enumerate(self.read()) if index in wanted)
@@ -67,20 +74,21 @@ def open_records(corpus: Corpus, seed: int | None = 0, commit: str | None = None
     """`seed` draws the sample that `corpus.limit` asks for. `commit` overrides a Hub data set's revision."""
     records = partial(Records, corpus, Sample(corpus.limit, seed) if corpus.limit else None)
     if corpus.path == EMBEDDED:
-        return records(EMBEDDED, "record", lambda: _numbered(_embedded()))
-    if (file := corpus.file()) is None:
+        return records(EMBEDDED, "record", lambda: numbered(_embedded()))
+    if (files := local_files(corpus)) is None:
         with _reading(corpus, " from the Hub (for a local copy, pass data.path=FILE)"):
             dataset = load_dataset(corpus.path, corpus.name, split=corpus.split, revision=commit or corpus.revision)
-        return records(dataset._fingerprint, "record", lambda: _numbered(dataset), dataset)
-    version = hash_files([file])
-    if file.suffix.lower() == ".parquet":
-        return records(version, "record", lambda: _numbered(_parquet(file)))
-    return records(version, "line", lambda: read_text_file(file))
+        return records(dataset._fingerprint, "record", lambda: numbered(dataset), dataset)
+    if files.left_out:
+        names = shorten(", ".join(map(str, files.left_out)), 240)
+        log.warning(f"Left out {len(files.left_out):,} files of another kind or split in {corpus}: {names}")
+    unit = "record" if suffix(files.used[0]) in ARROW else "line"
+    return records(_version(files.used), unit, partial(_read_files, files.used, _column_names(corpus)))
 
 
 def cached_commits(corpus: Corpus) -> list[str]:
     """Those of a Hub data set that this machine has fetched, newest first."""
-    if corpus.path == EMBEDDED or corpus.file():
+    if corpus.path == EMBEDDED or local_files(corpus):
         return []
     repository = repo_folder_name(repo_id=corpus.path, repo_type="dataset")
     snapshots = Path(constants.HF_HUB_CACHE, repository).glob("snapshots/*")
@@ -91,28 +99,33 @@ def _embedded() -> Iterator[Record]:
     return ({"question": story.question, "answer": story.solution} for story in stories("train"))
 
 
-def _parquet(path: Path) -> Iterator[Record]:
-    with ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        for batch in file.iter_batches(1024):
-            yield from batch.to_pylist()
+def _version(files: list[Path]) -> str:
+    """Names count where they decide what is read: among shards, and for a .txt file that may be renamed .csv."""
+    if len(files) == 1 and suffix(files[0]) in RECORDS:
+        return hash_files(files)
+    return cache_key(*((file.name, hash_files([file])) for file in files))
 
 
-def _numbered(rows: Iterable[Record], indices: Iterable[int] | None = None) -> Numbered:
-    return ((index + 1, _without_nulls(row)) for index, row in zip(indices or count(), rows, strict=False))
+def _read_files(files: list[Path], known_columns: set[str]) -> Numbered:
+    shared = commonpath(files)
+    for file in files:
+        with _reading(file):
+            records, name = read_file(file, known_columns), file.relative_to(shared)
+            yield from records if len(files) == 1 else ((f"{number} of {name}", record) for number, record in records)
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all others, with nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _column_names(corpus: Corpus) -> set[str]:
+    names = [*CHATS, *chain(*EXCHANGES), "text", *corpus.columns.model_dump().values()]
+    return {name.strip().lower() for name in names if isinstance(name, str)}
 
 
 @contextmanager
-def _reading(corpus: Corpus, place: str = "") -> Iterator[None]:
+def _reading(source: Corpus | Path, place: str = "") -> Iterator[None]:
     try:
         yield
+    except BitMTPError:
+        raise
     except UnicodeDecodeError:
-        raise BitMTPError(f"cannot read {corpus}: it is not UTF-8 text; save it as that, or as Parquet") from None
+        raise BitMTPError(f"cannot read {source}: it is not UTF-8 text; save it as that, or as Parquet") from None
     except Exception as error:  # each format and transport has its own
-        raise BitMTPError(f"cannot read {corpus}{place}: {briefly(error.__cause__ or error)}") from error
+        raise BitMTPError(f"cannot read {source}{place}: {briefly(error.__cause__ or error)}") from error
