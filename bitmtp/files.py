@@ -147,7 +147,8 @@ def json_objects(file: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
                 raise ValueError(f"text follows the array that ends on line {line}; a record is an object") from None
             further = text.count("\n", start, error.pos)
             where = f", on line {line + further}" if further else ""
-            raise ValueError(f"line {line} is not JSON ({error.msg}{where})") from None
+            found = text[error.pos : error.pos + 20].partition("\n")[0]
+            raise ValueError(f"line {line} is not JSON ({error.msg}{where}: {found!r})") from None
         if not isinstance(record, dict):
             raise ValueError(f"line {line} is not a JSON object")
         yield line, record

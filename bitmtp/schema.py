@@ -1,5 +1,9 @@
 """The base of every settings group and stored record."""
 
+import sys
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ImportString, TypeAdapter, ValidationError
@@ -33,8 +37,16 @@ def require_choice(name: str, value: object, literal: Any) -> None:
         raise BitMTPError(f"{name} must be {' or '.join(get_args(literal))}, not {value!r}")
 
 
+def look_in_working_directory(name: str) -> None:
+    """Lets `name` be imported from there. The folder joins the path only if a user names a module that it holds."""
+    module = name.partition(".")[0]
+    if module.isidentifier() and PathFinder.find_spec(module, [here := str(Path.cwd())]) and not find_spec(module):
+        sys.path.append(here)
+
+
 def named_class(setting: str, name: str, base: type[T]) -> type[T]:
     """How a config brings in a researcher's own task or objective."""
+    look_in_working_directory(name)
     try:
         found = TypeAdapter[Any](ImportString).validate_python(name)
     except ValidationError as error:

@@ -11,6 +11,8 @@ hydra:
     dir: ${oc.select:out,runs/sweeps/${now:%Y-%m-%d_%H-%M-%S.%f}}
     subdir: ${hydra.job.num}
   callbacks:
+    jobs:
+      _target_: bitmtp.cli.arguments.RequireJobs
     claim:
       _target_: bitmtp.cli.sweeps.ClaimSweepFolder
   help:

@@ -4,6 +4,7 @@ import csv
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -93,14 +94,14 @@ def test_python(page, run, capsys):
 
 def test_a_mode_and_an_objective_of_ones_own(command, stand_ins, monkeypatch):
     for page, name in (("step", "decode/eager"), ("training", "objective/focal")):
-        Path("mine", name).parent.mkdir(parents=True)
-        Path("mine", f"{name}.yaml").write_text(*blocks(ROOT / f"docs/{page}.md", "yaml"))
+        Path("configs", name).parent.mkdir(parents=True)
+        Path("configs", f"{name}.yaml").write_text(*blocks(ROOT / f"docs/{page}.md", "yaml"))
     Path("focal.py").write_text(*blocks(ROOT / "docs/training.md", "python"))
-    monkeypatch.syspath_prepend(Path.cwd())
-    assert "eager (lossy)" in command("evaluate", "--config-dir=mine", "decode=eager", *SMALL["evaluate"])
+    monkeypatch.setattr(sys, "path", [*sys.path])  # the command adds to it
+    assert "eager (lossy)" in command("evaluate", "decode=eager", *SMALL["evaluate"])
 
     def moments(*options):
-        command("train", "--config-dir=mine", "model.path=DIR", *SMALL["train"], *options, f"out=run{len(options)}")
+        command("train", "model.path=DIR", *SMALL["train"], *options, f"out=run{len(options)}")
         return read_progress(Path(f"run{len(options)}")).moments[0]["exp_avg"]
 
     plain = moments()

@@ -12,6 +12,7 @@ from huggingface_hub.utils import disable_progress_bars
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from bitmtp.cli.arguments import hydra_arguments
 from bitmtp.cli.errors import plain_errors
 from bitmtp.cli.help import help_text
 from bitmtp.cli.sweeps import JobFailed, current_sweep, sweep_job
@@ -36,6 +37,7 @@ def run_command(config_name: str, schema: type[Settings], run: Callable[[Setting
             run(schema.model_validate(OmegaConf.to_container(config, resolve=True, throw_on_missing=True)))
 
     with plain_errors():
+        sys.argv = [sys.argv[0], *hydra_arguments(sys.argv[1:])]
         try:
             hydra.main(config_path="pkg://bitmtp.configs", config_name=config_name, version_base="1.3")(job)()
         except JobFailed as first:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import TextIOWrapper
 
 from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
@@ -15,6 +16,8 @@ BAD_INPUT = (BitMTPError, ValidationError, HydraException, OmegaConfBaseExceptio
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
+    if isinstance(sys.stdout, TextIOWrapper):  # a pipe on Windows, for one, takes only some characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except BAD_INPUT as error:

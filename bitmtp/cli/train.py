@@ -1,12 +1,13 @@
 """`bitmtp-train`, or `python train.py`."""
 
 import os
-from functools import partial
+from typing import Any
 
 from hydra.utils import instantiate
 
 from bitmtp.cli.command import quieten_libraries, run_command
 from bitmtp.data.paths import local_files
+from bitmtp.schema import look_in_working_directory
 from bitmtp.training.runs import check_out
 from bitmtp.training.settings import TrainSettings
 
@@ -19,7 +20,12 @@ def run(settings: TrainSettings) -> None:
         check_out(settings.out, settings)
     from bitmtp.training.train import train
 
-    train(settings, quieten_libraries, partial(instantiate, _convert_="all"))
+    train(settings, quieten_libraries, _make_callback)
+
+
+def _make_callback(config: dict[str, Any]) -> object:
+    look_in_working_directory(str(config.get("_target_")))
+    return instantiate(config, _convert_="all")
 
 
 def main() -> None:

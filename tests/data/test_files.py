@@ -179,7 +179,7 @@ def test_a_workbook_is_named_as_one(name):
         ("a.jsonl", '{"a": [\n' + LINE * 3, "line 1 is not JSON"),
         ("a.jsonl", "{}\n3", "line 2 is not a JSON object"),
         ("a.jsonl", "[{}]\n[{}]", "text follows the array that ends on line 1"),
-        ("a.json", '[\n{"a": 1},\n{"a":\n}]', "line 3 is not JSON (Expecting value, on line 4)"),
+        ("a.json", '[\n{"a": 1},\n{"a":\n}]', "line 3 is not JSON (Expecting value, on line 4: '}]')"),
         ("a.json", '[\n{"a": 1},\n', "line 3 is not JSON"),
         ("a.csv", 'question,answer\n"a\nb",c\nd,e, and f\n', "line 4 is not CSV (it has 3 cells"),
         ("a.csv", 'question,answer\na,"b\nc,d\n', "line 2 is not CSV"),
