@@ -18,6 +18,10 @@ from filelock import FileLock, Timeout
 from bitmtp.errors import BitMTPError, one_line
 
 LOCK = ".lock"
+NO_ROOM = re.compile(
+    "(?P<reason>No space left on device|Disk quota exceeded|Read-only file system|File too large)"
+    "|Not enough free space|not enough space on the disk|requested and \\d+ written"
+)
 CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
 BLOCK = 1 << 20  # characters read at a time
 LARGEST_OBJECT = 64 * BLOCK  # an unfinished one is not followed further
@@ -61,6 +65,15 @@ def require_unused(path: Path, record: str | None = None) -> None:
         raise BitMTPError(f"{path} already holds other files; choose another out=")
 
 
+def require_writable(path: Path) -> Path:
+    """Returns the nearest folder that exists."""
+    folder = next(folder for folder in (path.resolve(), *path.resolve().parents) if folder.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        cause = "is read-only" if folder.is_dir() else "is a file"
+        raise BitMTPError(f"cannot write {path}, since {folder} {cause}; choose another out=")
+    return folder
+
+
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
     """Yield a path at which to build a file or folder; it becomes `target` only once it is whole.
@@ -68,15 +81,32 @@ def staged(target: Path) -> Iterator[Path]:
     What an earlier folder holds under other names stays in it.
     """
     target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(mkdtemp(dir=target.parent, prefix=f".{target.name}."))
+    in_place = os.path.ismount(target) or target == Path.cwd()  # such a folder cannot be swapped, only filled
+    with _writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(mkdtemp(dir=target if in_place else target.parent, prefix=f".{target.name}."))
+        try:
+            yield (draft := scratch / "new")
+            if in_place:
+                for entry in list(draft.iterdir()):
+                    entry.replace(target / entry.name)
+                return
+            if draft.is_dir() and target.is_dir():  # a rename cannot replace a folder that has files
+                target.rename(scratch / "old")
+            draft.replace(target)
+        finally:
+            _remove_scratch(scratch, target)
+
+
+@contextmanager
+def _writing(target: Path) -> Iterator[None]:
+    """PyTorch, safetensors and NumPy each report a full disk in their own way, and none names the file."""
     try:
-        yield (draft := scratch / "new")
-        if draft.is_dir() and target.is_dir():  # a rename cannot replace a folder that has files
-            target.rename(scratch / "old")
-        draft.replace(target)
-    finally:
-        _remove_scratch(scratch, target)
+        yield
+    except Exception as error:
+        if cause := NO_ROOM.search(f"{error} {error.__context__}"):
+            raise BitMTPError(f"cannot write {target}: {cause['reason'] or 'No space left on device'}") from error
+        raise
 
 
 @contextmanager
@@ -91,16 +121,23 @@ def durable(target: Path) -> Iterator[IO[bytes]]:
 def remove_drafts(target: Path) -> None:
     """What `staged` left when its process was killed."""
     for scratch in target.parent.glob(f".{target.name}.*"):
-        _remove_scratch(scratch, target)
+        if scratch.is_dir() and {entry.name for entry in scratch.iterdir()} <= {"new", "old"}:  # not a user's backup
+            _remove_scratch(scratch, target)
 
 
 def _remove_scratch(scratch: Path, target: Path) -> None:
     """Before deleting it, moves back into `target` whatever `staged` set aside and did not replace."""
-    for entry in list(scratch.glob("old/*")):
+    _move_back(scratch / "old", target)
+    shutil.rmtree(scratch)
+
+
+def _move_back(old: Path, target: Path) -> None:
+    for entry in list(old.glob("*")):
         if not os.path.lexists(target / entry.name):
             target.mkdir(exist_ok=True)
             entry.rename(target / entry.name)
-    shutil.rmtree(scratch)
+        elif entry.is_dir() and not entry.is_symlink():
+            _move_back(entry, target / entry.name)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from bitmtp.cli.command import run_command
 from bitmtp.cli.models import choose_model, open_checkpoint
 from bitmtp.errors import BitMTPError
-from bitmtp.files import require_unused, staged
+from bitmtp.files import require_unused, require_writable, staged
 from bitmtp.models.settings import ModelSettings
 from bitmtp.schema import Schema
 
@@ -23,7 +23,8 @@ class ExportSettings(Schema):
 
 def run(settings: ExportSettings) -> None:
     out, one_file = settings.out, settings.out.suffix == ".gguf"
-    require_unused(out)
+    require_unused(out, out.resolve().name)
+    require_writable(out)
     if one_file and settings.format == "packed":
         raise BitMTPError(f"format=packed writes a folder, but {out} names a GGUF file")
     path, announcement = choose_model(settings.model)
@@ -41,17 +42,20 @@ def run(settings: ExportSettings) -> None:
             copy_licences(source, draft)
         else:
             save_model(checkpoint.model, checkpoint.chat(), draft, "packed", source, pick_device(None))
-        require_unused(out)  # again, since writing can take minutes
+        require_unused(out, out.resolve().name)  # again, since writing can take minutes
     size = sum(file.stat().st_size for file in ([out] if one_file else out.iterdir()))
     print(f"Wrote {out}: {size / 1e6:,.1f} MB, {8 * size / checkpoint.model.architecture.parameters:.2f} bits a weight")
 
 
 def _write_gguf(checkpoint: "Checkpoint", path: Path, settings: ExportSettings) -> None:
-    from bitmtp.models.checkpoint import licence_files
+    from bitmtp.models.checkpoint import generation_defaults, licence_files
     from bitmtp.models.gguf import save_gguf
 
-    licences = "\n\n".join(file.read_text("utf-8", "replace") for file in licence_files(checkpoint.source.folder))
-    if error := save_gguf(checkpoint.model, checkpoint.chat(), path, settings.gguf_type, licences):
+    source = checkpoint.source.folder
+    licences = "\n\n".join(file.read_text("utf-8", "replace") for file in licence_files(source))
+    if error := save_gguf(
+        checkpoint.model, checkpoint.chat(), path, settings.gguf_type, licences, generation_defaults(source)
+    ):
         print(f"GGUF holds scales as fp16, which moved weights by up to {error:.1e} of their matrix's largest")
 
 

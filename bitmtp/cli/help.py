@@ -37,4 +37,4 @@ def _settings(command: str, config: DictConfig) -> Iterator[str]:
 
 def _comments(files: list[Path]) -> dict[str, str]:
     """Where several files explain a setting, the first does."""
-    return {key: comment for file in reversed(files) for key, comment in SETTING.findall(file.read_text())}
+    return {key: comment for file in reversed(files) for key, comment in SETTING.findall(file.read_text("utf-8"))}

@@ -7,6 +7,7 @@ from hydra.utils import instantiate
 
 from bitmtp.cli.command import quieten_libraries, run_command
 from bitmtp.data.paths import local_files
+from bitmtp.files import require_writable
 from bitmtp.schema import look_in_working_directory
 from bitmtp.training.runs import check_out
 from bitmtp.training.settings import TrainSettings
@@ -18,6 +19,7 @@ def run(settings: TrainSettings) -> None:
         local_files(corpus)  # a wrong path fails here, before any slow import
     if not settings.dry_run:
         check_out(settings.out, settings)
+        require_writable(settings.out)
     from bitmtp.training.train import train
 
     train(settings, quieten_libraries, _make_callback)

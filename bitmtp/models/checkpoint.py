@@ -1,8 +1,11 @@
 """Opening, checking and writing model folders."""
 
 import json
+import logging
+import re
 import shutil
 from collections.abc import Iterable, Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,8 +29,10 @@ from bitmtp.quant.packing import PackedMatrix, Weight
 from bitmtp.quant.scheme import EMBEDDING, HEAD, Quantization
 from bitmtp.schema import Schema, require_choice
 
+log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MARKER_KEY = "bitmtp"
+GENERATION_FILE = "generation_config.json"
 Storage = Literal["grid", "packed"]
 
 
@@ -145,18 +150,30 @@ def save_drafter(drafter: Drafter, folder: Path, device: torch.device) -> None:
         file.write(safetensors.torch.save(tensors, {MARKER_KEY: drafter.config.model_dump_json()}))
 
 
+def generation_defaults(folder: Path | None) -> dict[str, Any]:
+    """How Transformers and vLLM sample from the model. Without the file, they take token ids from config.json."""
+    if not folder:
+        return {}
+    if (folder / GENERATION_FILE).exists():
+        return read_json(folder / GENERATION_FILE)
+    config = read_json(folder / "config.json")
+    return {key: config[key] for key in ("bos_token_id", "pad_token_id") if config.get(key) is not None}
+
+
 def _eos_ids(folder: Path, config: dict[str, Any]) -> tuple[int, ...]:
     """BitNet's config.json omits the id that ends a turn, so both files count."""
-    generation = folder / "generation_config.json"
-    stated = [file.get("eos_token_id") for file in ([read_json(generation)] if generation.exists() else []) + [config]]
+    stated = [file.get("eos_token_id") for file in (generation_defaults(folder), config)]
     ids = [id_ for entry in stated if entry is not None for id_ in (entry if isinstance(entry, list) else [entry])]
     return tuple(dict.fromkeys(ids))
 
 
 def save_model(
-    model: Model, chat: Chat, folder: Path, storage: Storage, licences_from: Path | None, device: torch.device
+    model: Model, chat: Chat, folder: Path, storage: Storage, source: Path | None, device: torch.device
 ) -> None:
-    """Write a ternary model's folder, replacing `folder` only once the new one is whole."""
+    """Write a ternary model's folder, replacing `folder` only once the new one is whole.
+
+    It inherits the licences and generation defaults of the `source` folder.
+    """
     marker = Marker(storage=storage, quantization=model.require_ternary(), drafting=model.drafting, origin=model.origin)
     config = model.architecture.family_config()
     # Only float32 holds both the norms and the scales without rounding either.
@@ -168,9 +185,26 @@ def save_model(
         if model.drafter:
             save_drafter(model.drafter, draft, device)
         write_json(draft / "config.json", config.to_dict() | extra)
-        write_json(draft / "generation_config.json", {"eos_token_id": list(chat.eos_ids)})
+        write_json(draft / GENERATION_FILE, generation_defaults(source) | {"eos_token_id": list(chat.eos_ids)})
         chat.tokenizer.save_pretrained(draft)
-        copy_licences(licences_from, draft)
+        copy_licences(source, draft)
+        _back_up_edits(folder, draft)
+
+
+def _back_up_edits(folder: Path, draft: Path) -> None:
+    """A run changes nothing in its model's folder but the weights, so any other file that differs is the user's."""
+    for ours in list(draft.rglob("*")):
+        theirs = folder / ours.relative_to(draft)
+        if ours.suffix != ".safetensors" and theirs.is_file() and _substance(theirs) != _substance(ours):
+            backups = (f"saved-{number}-{ours.name}.bak" for number in count(1))
+            backup = next(name for name in backups if not (folder / name).exists())
+            shutil.copyfile(theirs, draft / backup)
+            log.warning(f"{theirs} is not as this run writes it, and is kept as {backup}")
+
+
+def _substance(file: Path) -> bytes:
+    """Without Transformers' notes on how it was loaded, which differ after a resumption or an upgrade."""
+    return re.sub(rb',?\s*"(transformers_version|is_local|local_files_only)": [^,\n]*', b"", file.read_bytes())
 
 
 def copy_licences(source: Path | None, target: Path) -> None:

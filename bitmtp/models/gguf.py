@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import gguf
 import torch
@@ -31,7 +31,9 @@ PRE_TOKENIZERS = {
 }
 
 
-def save_gguf(model: Model, chat: Chat, path: Path, block_type: BlockType, licence: str) -> float:
+def save_gguf(
+    model: Model, chat: Chat, path: Path, block_type: BlockType, licence: str, generation: dict[str, Any]
+) -> float:
     """Write the file, and return the largest error of a weight as a share of its matrix's largest.
 
     That is zero unless a scale does not fit the fp16 in which both block types store it.
@@ -51,6 +53,8 @@ def save_gguf(model: Model, chat: Chat, path: Path, block_type: BlockType, licen
             writer.add_string("general.license.text", licence)
         _describe_architecture(writer, model.architecture)
         _describe_tokenizer(writer, chat, config.vocab_size)
+        _describe_special_tokens(writer, chat, generation)
+        _describe_sampling(writer, generation)
         for name, weight in model.weights(torch.device("cpu")):
             if config.model_type == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
                 weight = _interleave_halves(weight, model.architecture.head_size)
@@ -122,16 +126,43 @@ def _describe_tokenizer(writer: gguf.GGUFWriter, chat: Chat, vocabulary: int) ->
     tokens = [chat.backend.id_to_token(id_) for id_ in range(vocabulary)]
     kinds = [gguf.TokenType.UNUSED if token is None else gguf.TokenType.NORMAL for token in tokens]
     for added in described["added_tokens"]:
-        kinds[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        if added["id"] < vocabulary:
+            kinds[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(PRE_TOKENIZERS[steps])
     writer.add_token_list([f"[PAD{id_}]" if token is None else token for id_, token in enumerate(tokens)])
     writer.add_token_types(kinds)
     writer.add_token_merges([" ".join(pair) for pair in described["model"]["merges"]])
+    if isinstance(templates := chat.tokenizer.chat_template, dict):
+        templates = [{"name": name, "template": template} for name, template in templates.items()]
+    if templates:
+        writer.add_chat_template(templates)
+
+
+def _describe_special_tokens(writer: gguf.GGUFWriter, chat: Chat, generation: dict[str, Any]) -> None:
+    """A template's `bos_token` and `eos_token` are the tokenizer's, so its ids come before those of the configs."""
+    ids = {}
+    for role in ("bos", "eos", "pad", "unk", "sep", "mask"):
+        stated = getattr(chat.tokenizer, f"{role}_token_id"), generation.get(f"{role}_token_id")
+        ids[role] = next((id_ for id_ in stated if isinstance(id_, int) and id_ >= 0), None)
+    # llama.cpp stops at three ids. Left out, BOS would default to GPT-2's, whatever token that is here.
+    ends = [id_ for id_ in dict.fromkeys([ids["eos"], *chat.eos_ids]) if id_ is not None]
+    ids |= zip(("eos", "eot", "eom"), ends, strict=False)
+    if ids["bos"] is None:
+        ids["bos"] = ids["eos"]
+    for role, id_ in ids.items():
+        if id_ is not None:
+            getattr(writer, f"add_{role}_token_id")(id_)
     writer.add_add_bos_token(bool(chat.opening))
-    # Left out, BOS would default to GPT-2's id, whatever token that is here.
-    writer.add_bos_token_id((chat.opening or chat.eos_ids)[0])
-    for add, id_ in zip((writer.add_eos_token_id, writer.add_eot_token_id), chat.eos_ids, strict=False):
-        add(id_)
-    if chat.tokenizer.chat_template:
-        writer.add_chat_template(chat.tokenizer.get_chat_template())
+
+
+def _describe_sampling(writer: gguf.GGUFWriter, generation: dict[str, Any]) -> None:
+    for name, add in {
+        "temperature": writer.add_sampling_temp,
+        "top_k": writer.add_sampling_top_k,
+        "top_p": writer.add_sampling_top_p,
+        "min_p": writer.add_sampling_min_p,
+        "repetition_penalty": writer.add_sampling_penalty_repeat,
+    }.items():
+        if generation.get(name) is not None:
+            add(generation[name])

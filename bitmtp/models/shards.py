@@ -70,6 +70,7 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str)
     for number, shard in enumerate(_fill_shards(tensors), 1):
         file = f"{stem}-{number:05}.safetensors"
         save_file(shard, folder / file, metadata={"format": "pt"})
+        (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask, which our folder followed
         files |= dict.fromkeys(shard, file)
         size += sum(tensor.nbytes for tensor in shard.values())
     if number == 1:

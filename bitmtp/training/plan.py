@@ -18,11 +18,11 @@ from bitmtp.training.resources import (
     head_bytes,
     network_dtype,
     state_bytes,
+    will_compile,
 )
 from bitmtp.training.settings import TrainSettings
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-WORTH_COMPILING = 10e6  # parameters; a smaller model's run is over sooner
 LARGE_MODEL = 500e6  # parameters
 MAX_MICRO_BATCH, MAX_MICRO_BATCH_IF_LARGE = 65536, 16384  # rows; more would gain nothing
 
@@ -51,7 +51,7 @@ def make_plan(settings: TrainSettings, architecture: Architecture, device: torch
     """What the settings leave open is chosen to fit the card."""
     options, large = settings.trainer, architecture.parameters > LARGE_MODEL
     on_gpu, recompute = device.type == "cuda", False if settings.objective.drafter else options.gradient_checkpointing
-    compiles = (on_gpu and architecture.parameters > WORTH_COMPILING) if options.compile is None else options.compile
+    compiles = will_compile(settings, architecture, device)
     if not (on_gpu and compiles):
         rows = options.micro_batch_rows or MIN_MICRO_BATCH
         return ExecutionPlan(device, compiles, rows, large if recompute is None else recompute)

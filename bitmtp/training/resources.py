@@ -7,7 +7,9 @@ import shutil
 import psutil
 import torch
 
+from bitmtp.devices import require_triton
 from bitmtp.errors import BitMTPError
+from bitmtp.files import require_writable
 from bitmtp.models.architecture import Architecture
 from bitmtp.models.drafter import drafter_shapes
 from bitmtp.training.runs import RESUME
@@ -17,6 +19,7 @@ OPTIMISER_BYTES = 16  # a parameter: its latent, its gradient and two moments, i
 RESUME_BYTES, MODEL_BYTES = 12, 2  # a parameter, on disk
 CHUNK_LOGITS = 1 << 29  # held at a time
 USABLE_MEMORY = 0.88
+WORTH_COMPILING = 10e6  # parameters; a smaller model's run is over sooner
 MIN_MICRO_BATCH = 4096  # rows
 ANY_DRAFTER = DrafterSettings(layers=3, drafts=1, blocks=1)  # its depth and blocks hardly change its size
 
@@ -50,9 +53,7 @@ def require_memory(settings: TrainSettings, architecture: Architecture, device: 
 
 
 def require_disk(settings: TrainSettings, architecture: Architecture, checkpoints: int = 1) -> None:
-    folder = next(path for path in (settings.out, *settings.out.resolve().parents) if path.exists())
-    if not os.access(folder, os.W_OK):
-        raise BitMTPError(f"cannot write to {folder}; choose another out=")
+    folder = require_writable(settings.out)
     trained, keeps = _trained_parameters(settings.objective, architecture), settings.trainer.keep_latents
     is_new = not (settings.out / RESUME).exists()
     needed = is_new * (MODEL_BYTES * architecture.parameters + keeps * RESUME_BYTES * trained)
@@ -63,6 +64,19 @@ def require_disk(settings: TrainSettings, architecture: Architecture, checkpoint
             f"checkpoints need {needed / 1e9:,.1f} GB, and {folder} has {free / 1e9:,.1f} GB free: choose another out="
             + keeps * ", or pass trainer.keep_latents=false to save the weights alone"
         )
+
+
+def will_compile(settings: TrainSettings, architecture: Architecture, device: torch.device) -> bool:
+    asked = settings.trainer.compile
+    return device.type == "cuda" and architecture.parameters > WORTH_COMPILING if asked is None else asked
+
+
+def require_compiler(settings: TrainSettings, architecture: Architecture, device: torch.device) -> None:
+    if not will_compile(settings, architecture, device):
+        return
+    require_triton(device, "pass trainer.compile=false")
+    if device.type == "cpu" and not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))):
+        raise BitMTPError("trainer.compile=true needs a C++ compiler, and there is none: install g++ or set CXX")
 
 
 def free_memory(device: torch.device) -> int:

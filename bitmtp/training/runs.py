@@ -1,5 +1,7 @@
 """A training run's folder, and its record in run.json. Light to import, since other commands look runs up."""
 
+import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +17,7 @@ from bitmtp.quant.scheme import Quantization
 from bitmtp.schema import Schema
 from bitmtp.training.settings import TrainSettings
 
+log = logging.getLogger(__name__)
 FORMAT_VERSION = 3
 RECORD, RESUME, BEST_FOLDER = "run.json", "resume.ckpt", "best"
 FINISHED_RUNS = Path("runs/finished.txt")  # under the working directory, wherever the runs themselves are
@@ -102,13 +105,16 @@ def record_run(settings: TrainSettings, finished: bool, **facts: Any) -> None:
         settings.out / RECORD, {"format_version": FORMAT_VERSION, "finished": finished, **facts, "settings": stored}
     )
     if finished:
-        FINISHED_RUNS.parent.mkdir(exist_ok=True)
-        with FINISHED_RUNS.open("a") as file:
-            print(settings.out, file=file)
+        try:
+            FINISHED_RUNS.parent.mkdir(exist_ok=True)
+            with FINISHED_RUNS.open("ab") as file:
+                file.write(os.fsencode(f"{settings.out}\n"))
+        except OSError as error:  # the working directory may be read-only, and the run itself is safe
+            log.warning(f"Other commands will need model.path={settings.out} to find this run: {one_line(error)}")
 
 
 def newest_finished_model() -> Path | None:
-    runs = FINISHED_RUNS.read_text().splitlines() if FINISHED_RUNS.exists() else []
+    runs = os.fsdecode(FINISHED_RUNS.read_bytes()).splitlines() if FINISHED_RUNS.exists() else []
     for run in map(Path, reversed(runs)):  # some may have been deleted or begun anew since
         if (run / RECORD).is_file() and read_json(run / RECORD)["finished"]:
             return run / MODEL_FOLDER

@@ -4,10 +4,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from bitmtp import files
 from bitmtp.files import read_json, remove_drafts, staged
 from bitmtp.models import checkpoint
+from bitmtp.models.source import locate
 from tests.helpers import ROOT, edit_json, files_under
 
 
@@ -18,7 +20,8 @@ def write(path, text="mine"):
 
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_refreshed_folder_keeps_others_files(killed, monkeypatch):
-    theirs = ["model/notes.md", "model/.cache/upload", "model/adapter.safetensors"]
+    theirs = ["model/notes.md", "model/.cache/upload", "model/adapter.safetensors", "model/templates/mine"]
+    theirs += [".model.backup/config.json", ".model.swp"]
     for name in [*theirs, "model/config.json"]:
         write(name)
     with monkeypatch.context() as patch:
@@ -26,8 +29,32 @@ def test_a_refreshed_folder_keeps_others_files(killed, monkeypatch):
             patch.setattr(files, "_remove_scratch", lambda *_: None)
         with staged(Path("model")) as draft:
             write(draft / "config.json", "new")
+            (draft / "templates").mkdir()
     remove_drafts(Path("model").resolve())
     assert files_under(".") == dict.fromkeys(map(Path, theirs), b"mine") | {Path("model/config.json"): b"new"}
+
+
+def test_a_users_file_with_one_of_our_names_is_kept(run):
+    def save(source):
+        opened = checkpoint.Checkpoint(locate(source))
+        checkpoint.save_model(
+            opened.model, opened.chat(), Path("model"), "grid", opened.source.folder, torch.device("cpu")
+        )
+        return {path.name: content for path, content in files_under("model").items()}
+
+    shutil.copytree(run / "model", "model")
+    ours = save("model")
+    assert ours.keys() == {path.name for path in (run / "model").iterdir()}
+    for text in ("first", "second"):
+        write("model/chat_template.jinja", text)
+        found = save(run)
+    assert found == ours | {"saved-1-chat_template.jinja.bak": b"first", "saved-2-chat_template.jinja.bak": b"second"}
+
+
+def test_an_export_fills_the_working_directory_in_place(command, run):
+    before = Path().stat().st_ino
+    command("export", f"model.path={run}", "out=.")
+    assert Path.cwd().stat().st_ino == before and Path("packed.safetensors").is_file() and not list(Path().glob(".*"))
 
 
 def test_a_folder_that_a_kill_left_aside_comes_back():

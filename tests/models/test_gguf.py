@@ -1,14 +1,16 @@
 """GGUF files, read back by the `gguf` package and, where it is installed, run by llama.cpp."""
 
 import json
+import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 import torch
-from transformers import Qwen2Tokenizer
+from transformers import PreTrainedTokenizerFast, Qwen2Tokenizer
 
 from bitmtp import BitMTPError, Engine
 from bitmtp.models.checkpoint import Checkpoint
@@ -17,12 +19,12 @@ from bitmtp.models.source import locate
 from bitmtp.quant.packing import PackedMatrix
 from bitmtp.quant.ternary import Ternary
 from tests.checkpoints import TERNARY_FORMS
-from tests.helpers import questions, relative_error
+from tests.helpers import edit_json, files_under, questions, relative_error
 
 
 def export(folder, path, block_type):
     checkpoint = Checkpoint(locate(folder))
-    assert save_gguf(checkpoint.model, checkpoint.chat(), path, block_type, "") == 0
+    assert save_gguf(checkpoint.model, checkpoint.chat(), path, block_type, "", {}) == 0
     return path
 
 
@@ -51,6 +53,27 @@ def test_qwens_tokenizer_is_recognised(tmp_path):
     )
     reader = gguf.GGUFReader(export(tmp_path / "source", tmp_path / "model.gguf", "q4_0"))
     assert reader.fields["tokenizer.ggml.pre"].contents() == "qwen2"
+
+
+def test_exports_keep_the_sources_tokens_and_sampling_and_follow_the_umask(command, tmp_path):
+    TERNARY_FORMS["bonsai-fp16-with-noise"](source := tmp_path / "source")
+    edit_json(source / "tokenizer_config.json", bos_token="<|im_start|>", pad_token="<|mask|>")
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(source)
+    # As in Llama 3, the token that ends a turn is the last of three.
+    defaults = {"eos_token_id": [40, 41, tokenizer.eos_token_id], "do_sample": True, "temperature": 0.5, "top_k": 20}
+    (source / "generation_config.json").write_text(json.dumps(defaults))
+    umask = os.umask(0o002)
+    try:
+        command("export", "model.path=source", "out=out/packed")
+        command("export", "model.path=out/packed", "out=out/model.gguf", "gguf_type=q4_0")
+    finally:
+        os.umask(umask)
+    assert json.loads(Path("out/packed/generation_config.json").read_text()) == defaults
+    assert {path.stat().st_mode & 0o777 for path in files_under("out")} == {0o664}
+    fields = {name: field.contents() for name, field in gguf.GGUFReader("out/model.gguf").fields.items()}
+    assert (fields["general.sampling.temp"], fields["general.sampling.top_k"]) == (0.5, 20)
+    ids = [fields[f"tokenizer.ggml.{role}_token_id"] for role in ("bos", "eos", "padding", "eot", "eom")]
+    assert ids == [tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, 40, 41]
 
 
 def test_bitnet_is_refused_and_leaves_no_file(tmp_path):

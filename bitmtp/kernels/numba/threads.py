@@ -1,6 +1,8 @@
 """Calling a threaded kernel on tensors."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numba
@@ -8,8 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-threaded = numba.njit(parallel=True, cache=True)
-threaded_in_any_order = numba.njit(parallel=True, cache=True, fastmath={"reassoc", "contract"})
+
+def compiled(function: Callable[..., Any], **options: Any) -> Any:
+    """Kept on disk, unless both the package and the user's cache are read-only, which Numba would refuse."""
+    kernel = numba.njit(**options)(function)
+    with suppress(RuntimeError):
+        kernel.enable_caching()
+    return kernel
+
+
+threaded = partial(compiled, parallel=True)
+threaded_in_any_order = partial(threaded, fastmath={"reassoc", "contract"})
 
 
 def run(kernel: Callable[..., np.ndarray], *tensors: Any) -> Tensor:
