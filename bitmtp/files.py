@@ -80,7 +80,8 @@ def staged(target: Path) -> Iterator[Path]:
 
     What an earlier folder holds under other names stays in it.
     """
-    target = target.resolve()
+    # A link to a file is replaced, not followed: in a downloaded folder, it could lead to any file of the user's.
+    target = target.resolve() if target.is_dir() else target.parent.resolve() / target.name
     in_place = os.path.ismount(target) or target == Path.cwd()  # such a folder cannot be swapped, only filled
     with _writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)

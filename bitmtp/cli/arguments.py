@@ -1,5 +1,6 @@
 """Arguments as people type them, rewritten in Hydra's grammar, which takes few characters unquoted."""
 
+# ruff: noqa: PTH110, PTH111  (pathlib raises on a long text, and on ~name where there is no such user)
 import codecs
 import re
 import sys
@@ -16,6 +17,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from bitmtp.cli.errors import plain_errors
+from bitmtp.cli.help import CONFIGS
 from bitmtp.errors import BitMTPError
 
 OWN_CONFIGS = "configs"  # in the working directory
@@ -30,14 +32,14 @@ def hydra_arguments(arguments: list[str]) -> list[str]:
     """What Hydra already reads rightly stays as it is, since sweeps record their overrides."""
     parsed = get_args_parser().parse_intermixed_args(arguments)
     options = [argument for argument in arguments if argument not in parsed.overrides]
-    if parsed.config_dir or Path(OWN_CONFIGS).is_dir():
+    if parsed.config_dir or any(map(_names_own_config, parsed.overrides)):
         options.append(f"--config-dir={user_path(parsed.config_dir or OWN_CONFIGS)}")
     return [*(_override(text, parsed.multirun) for text in parsed.overrides), *options]
 
 
 def user_path(text: str) -> Path:
     """A shell leaves the ~ in --out=~/x alone."""
-    return Path(expanduser(text))  # noqa: PTH111, as Path.expanduser raises on an unknown user
+    return Path(expanduser(text))
 
 
 def standard_input() -> str:
@@ -58,6 +60,13 @@ class RequireJobs(Callback):
                     raise BitMTPError(f"the sweep has no jobs, since {override.input_line} gives no values")
 
 
+def _names_own_config(override: str) -> bool:
+    """Otherwise the folder stays off Hydra's search path, where any file could replace Hydra's own and run code."""
+    group, _, choices = override.lstrip("+").partition("=")
+    files = [f"{group}/{choice}.yaml" for choice in re.findall(r"[\w.-]+", choices)]
+    return any(exists(f"{OWN_CONFIGS}/{file}") and not (CONFIGS / file).exists() for file in files)
+
+
 def _override(text: str, multirun: bool) -> str:
     key, equals, value = text.partition("=")
     if equals:
@@ -70,7 +79,7 @@ def _override(text: str, multirun: bool) -> str:
 
 
 def _value(key: str, value: str, multirun: bool) -> str:
-    is_file = exists(expanduser(value))  # noqa: PTH110, PTH111, as Path.exists raises on a long text
+    is_file = exists(expanduser(value))
     if re.fullmatch(r"[\[{].*[\]}]", value, re.DOTALL) and not is_file:
         in_mapping = value.lstrip("[ ").startswith("{") or ",{" in value.replace(" ", "")
 

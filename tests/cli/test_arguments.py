@@ -69,6 +69,14 @@ def test_what_hydra_reads_is_left_alone_and_options_may_stand_anywhere():
     assert hydra_arguments([overrides[0], "-m", *overrides[1:]]) == [*overrides, "-m"]
 
 
+def test_the_working_directorys_configs_are_read_only_if_one_is_named():
+    Path("configs/objective").mkdir(parents=True)
+    for name in ("sft", "mine"):
+        Path(f"configs/objective/{name}.yaml").touch()
+    assert hydra_arguments(["objective=sft"]) == ["objective=sft"]
+    assert hydra_arguments(["-m", "objective=sft,mine"])[-1] == "--config-dir=configs"
+
+
 def test_standard_input_is_utf_8(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("Où?\r\nLà".encode("utf-8-sig"))))
     assert standard_input() == "Où?\nLà"

@@ -81,6 +81,15 @@ def test_another_tools_report_is_not_replaced(command, text):
     assert files_under("out") == {Path("out/report.json"): text.encode()}
 
 
+def test_a_link_in_a_results_folder_is_not_written_through(command):
+    shutil.copytree(ROOT / "tests/reporting/format_1", "sweep")
+    write("sweep/report/report.json", '{"format_version": 1, "sweep": "sweep"}')
+    write("notes.md")
+    Path("sweep/report/table.md").symlink_to(Path.cwd() / "notes.md")
+    command("report", "sweep", "--no-wandb")
+    assert Path("notes.md").read_text() == "mine" and "|" in Path("sweep/report/table.md").read_text()
+
+
 def test_scoring_runs_only_the_code_that_its_command_names(command, run, monkeypatch):
     command("evaluate", f"model.path={run}", "limit=1", "max_new_tokens=2", "score=false", "logger=csv", "out=e")
     write("own_task.py", "from bitmtp.evaluation.embedded import EmbeddedTask\nopen('ran', 'w').close()")
