@@ -10,6 +10,7 @@ from datasets import Dataset
 from llama_cpp import Llama
 
 from bitmtp import Engine
+from bitmtp.models.messages import read_conversation
 
 RECORDS = 200
 
@@ -21,7 +22,9 @@ def main(folder: str, gguf_file: str, test_file: str) -> None:
     tokens = 0
     for record in Dataset.from_json(test_file).take(RECORDS):
         question = {"role": "user", "content": f"Question: {record['question']}\nAnswer:"}
-        ids, _ = engine.chat.encode_conversation([question, {"role": "assistant", "content": record["answer"]}])
+        conversation = read_conversation([question, {"role": "assistant", "content": record["answer"]}])
+        [reply] = engine.chat.encode_replies(conversation)
+        ids = reply.prompt_ids + reply.ids
         theirs.reset()
         theirs.eval(ids)
         ours = engine.logits(ids).argmax(-1).cpu()

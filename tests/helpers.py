@@ -12,6 +12,7 @@ from bitmtp.data.stories import stories
 from bitmtp.evaluation.task import build_task
 from bitmtp.kernels.operands import Rows
 from bitmtp.models.chat import Chat
+from bitmtp.models.messages import read_conversation
 
 ROOT = Path(__file__).parent.parent
 ON_GPU = torch.cuda.is_available()
@@ -79,6 +80,12 @@ def _story_texts():
 
 def small_chat(vocabulary=320):
     return Chat.learn(_story_texts(), vocabulary)
+
+
+def labelled(chat, messages):
+    """The ids through the last reply, and which of them are that reply."""
+    prompt, reply, _ = next(chat.encode_replies(read_conversation(messages)))
+    return prompt + reply, [False] * len(prompt) + [True] * len(reply)
 
 
 def chain_and_blocks(cached, device=DEVICE):

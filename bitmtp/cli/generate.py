@@ -5,6 +5,7 @@ from functools import partial
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from bitmtp.cli.arguments import standard_input
 from bitmtp.cli.command import run_command
 from bitmtp.cli.models import choose_model, load_engine, open_checkpoint
 from bitmtp.engine.modes import Mode
@@ -22,7 +23,7 @@ class GenerateSettings(EngineSettings):
 
 def run(prompt: str | None, settings: GenerateSettings) -> None:
     if prompt is None and not sys.stdin.isatty():
-        prompt = sys.stdin.read().removesuffix("\n")
+        prompt = standard_input().removesuffix("\n")
     if not prompt:
         raise BitMTPError('pass prompt="..." or pipe the prompt in')
     path, announcement = choose_model(settings.model)

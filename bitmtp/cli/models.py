@@ -32,7 +32,7 @@ def open_checkpoint(path: str, settings: ModelSettings) -> "Checkpoint":
     source = locate(path, settings.revision)
     from bitmtp.models.checkpoint import Checkpoint
 
-    checkpoint = Checkpoint(source, settings.weights, settings.int8_activations)
+    checkpoint = Checkpoint(source, settings.weights, settings.int8_activations, settings.thinking)
     settings.require_agreement(checkpoint.model.quantization)
     return checkpoint
 

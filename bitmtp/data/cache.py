@@ -15,10 +15,12 @@ from filelock import FileLock
 
 from bitmtp.files import hash_files, read_json, remove_drafts, staged, write_json
 
-# `hash` is of the conversation's text, so it is the same under every tokenizer.
-SCHEMA = pa.schema({"ids": pa.list_(pa.int32()), "in_reply": pa.list_(pa.bool_()), "hash": pa.int64()})
+# `hash` is of the conversation's text, so it is the same under every tokenizer. `part` counts its examples.
+SCHEMA = pa.schema(
+    {"ids": pa.list_(pa.int32()), "in_reply": pa.list_(pa.bool_()), "hash": pa.int64(), "part": pa.int32()}
+)
 EXAMPLES, NOTES = "examples.arrow", "notes.json"
-MAKERS = ("data/*.py", "models/chat.py", "files.py")
+MAKERS = ("data/*.py", "models/chat.py", "models/messages.py", "models/template.py", "files.py")
 Notes = dict[str, Any]
 
 
@@ -26,6 +28,7 @@ Notes = dict[str, Any]
 class Examples:
     table: datasets.Dataset  # SCHEMA's columns, as NumPy arrays
     key: str  # changes with the content
+    notices: tuple[str, ...] = ()  # how the examples differ from their records
 
     @classmethod
     def join(cls, parts: list["Examples"]) -> "Examples":
@@ -36,7 +39,10 @@ class Examples:
         return len(self.table)
 
     def hashes(self) -> np.ndarray:
-        return self.table.with_format("arrow", ["hash"])[:]["hash"].to_numpy()
+        return self.column("hash")
+
+    def column(self, name: str) -> np.ndarray:
+        return self.table.with_format("arrow", [name])[:][name].to_numpy()
 
     def select(self, indices: np.ndarray) -> "Examples":
         return Examples(self.table.select(indices), cache_key(self.key, xxhash.xxh128_hexdigest(indices.tobytes())))

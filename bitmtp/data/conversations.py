@@ -1,11 +1,26 @@
-"""From a record, in any of the usual layouts, to chat messages."""
+"""From a record, in any of the usual layouts, to a conversation or a document."""
 
-import json
-from typing import Any, NamedTuple
+import ast
+import re
+from contextlib import suppress
+from itertools import chain
+from string import ascii_uppercase
+from typing import Any
 
 from bitmtp.data.formats import Record
 from bitmtp.data.settings import Columns
-from bitmtp.models.chat import Message
+from bitmtp.models.messages import (
+    END_THINK,
+    KNOWN_KEYS,
+    Conversation,
+    Message,
+    Unusable,
+    from_json,
+    read_conversation,
+    read_role,
+    read_text,
+    split_reasoning,
+)
 
 CHATS = ("messages", "conversations", "conversation")
 EXCHANGES = (
@@ -17,166 +32,174 @@ EXCHANGES = (
     ("instruction", "response"),
     ("prompt", "response"),
     ("input", "output"),
+    ("question", "response"),
 )
-FIRST_KEYS = ("type", "name", "description")
-ROLES = {
-    "system": "system", "developer": "system",
-    "user": "user", "human": "user",
-    "assistant": "assistant", "gpt": "assistant", "model": "assistant", "function_call": "assistant",
-    "tool": "tool", "function": "tool", "observation": "tool",
-}  # fmt: skip
+PASSAGES = ("input", "context", "passage")  # they join the prompt
+CHOICES = ("choices", "options")
+SYSTEMS = ("system", "system_prompt")
+VERDICTS = ("label", "kto_tag", "correct", "is_correct", "weight")  # on a record's replies
+TURN_VERDICTS = ("weight", "train", "label")  # on one of them
+MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+GOOD, BAD = ("true", "1", "1.0", "yes"), ("false", "0", "0.0", "no")
+MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from)\1\s*:""")
+PLACEHOLDER = {"role": "assistant", "content": "?"}
 
 
-class Unusable(Exception):
-    """A record that cannot be trained on. The message completes "3 records ..."."""
+def layout_columns(columns: Columns) -> set[str]:
+    """The names by which a layout is recognised."""
+    named = columns.model_dump(exclude={"ignore"}).values()
+    return {plain(name) for name in (*CHATS, *chain(*EXCHANGES), "text", *named) if name}
 
 
-class Conversation(NamedTuple):
-    messages: list[Message]  # `weight` is 0 on a reply that is only context
-    tools: list[Record] | None
-
-    def with_tools_as_text(self) -> "Conversation":
-        """For a chat template that knows no tools, and would silently leave them out. The tags are Qwen's."""
-        messages = []
-        for message in self.messages:
-            calls = [_tagged("tool_call", [call["function"]]) for call in message.get("tool_calls", ())]
-            plain = {key: value for key, value in message.items() if key != "tool_calls"}
-            messages.append(plain | {"content": "\n".join(filter(None, [message["content"], *calls]))})
-        if self.tools:
-            system = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-            messages.insert(0, {"role": "system", "content": "\n\n".join([*system, _tagged("tools", self.tools)])})
-        return Conversation(messages, None)
-
-
-def conversation(record: Record, columns: Columns) -> Conversation:
-    fields = {_plain(key): value for key, value in record.items() if value is not None}
-    if len(fields) < sum(value is not None for value in record.values()):
-        fields |= {key: value for key, value in record.items() if key in fields}  # `answer` wins over `Answer`
-    messages = [_message(turn) for turn in _turns(fields, columns)]
-    system = fields.get(_plain(columns.system or "system"))
-    if isinstance(system, str) and not any(message["role"] == "system" for message in messages):
-        messages.insert(0, {"role": "system", "content": system})
-    messages = [message for message in messages if message["role"] != "system" or message["content"].strip()]
-    if not any(message["role"] == "assistant" and message.get("weight") != 0 for message in messages):
-        raise Unusable("without a reply")
-    tools = _parsed(fields.get("tools") or fields.get("functions") or [])
-    described = [tool for tool in tools if isinstance(tool, dict)] if isinstance(tools, list) else []
-    return Conversation(messages, [_as_function(tool) for tool in described] or None)
-
-
-def with_some_reply(record: Record, columns: Columns) -> Record:
-    """For a drafter, which needs only prompts: a record that ends without a reply gains one, to be written anew."""
-    names = {_plain(key): key for key, value in record.items() if value is not None}
-    for name in [_plain(columns.messages)] if columns.messages else CHATS:
-        if name in names and isinstance(turns := _parsed(record[names[name]]), list):
-            ends_open = bool(turns) and _message(turns[-1])["role"] != "assistant"
-            return record | {names[name]: [*turns, *[{"role": "assistant", "content": "?"}] * ends_open]}
-    pairs = [(_plain(columns.prompt), _plain(columns.reply))] if columns.prompt else EXCHANGES
-    asked = [pair for pair in pairs if pair[0] in names]
-    return record if not asked or any(reply in names for _, reply in asked) else record | {asked[0][1]: "?"}
-
-
-def _turns(fields: Record, columns: Columns) -> list[Any]:
-    chats: tuple[str, ...] = CHATS
-    exchanges: tuple[tuple[str, str], ...] = EXCHANGES
-    if columns.messages:
-        chats, exchanges = (_plain(columns.messages),), ()
-    elif columns.prompt and columns.reply:
-        chats, exchanges = (), ((_plain(columns.prompt), _plain(columns.reply)),)
-    for name in chats:
-        if isinstance(turns := _parsed(fields.get(name)), list):
-            return turns
-    for asked, answered in exchanges:
-        if asked in fields and answered in fields:
-            return _exchange(fields, asked, answered)
-    known = ", ".join([*chats, *map("/".join, exchanges)])
-    raise Unusable(f"with nothing under {known} (data.columns names others)")
-
-
-def _exchange(fields: Record, asked: str, answered: str) -> list[Any]:
-    """Either side may itself be a list of messages. Alpaca's `history` and `input` belong to the prompt."""
-    prompt, reply = fields[asked], fields[answered]
-    if _are_messages(prompt):
-        turns = [turn | {"weight": 0} for turn in prompt]
-    else:
-        extra = "" if "input" in (asked, answered) else _text(fields.get("input"))
-        history = _parsed(fields.get("history"))
-        pairs = [pair for pair in history if isinstance(pair, list)] if isinstance(history, list) else []
-        turns = [{"role": r, "content": text} for p in pairs for r, text in zip(("user", "gpt"), p, strict=False)]
-        turns.append({"role": "user", "content": "\n\n".join(filter(str.strip, [_text(prompt), extra]))})
-    return turns + (reply if _are_messages(reply) else [{"role": "assistant", "content": reply}])
-
-
-def _message(turn: Any) -> Message:
-    stated = _plain(turn.get("role", turn.get("from"))) if isinstance(turn, dict) else None
-    if stated not in ROLES:
-        raise Unusable("with a message that has no known role")
-    content, calls = (
-        turn.get("content", turn.get("value")),
-        _parsed(turn.get("tool_calls") or turn.get("function_call")),
-    )
-    if stated == "function_call":  # ShareGPT's way
-        content, calls = None, _parsed(content)
-    message = {key: value for key, value in turn.items() if value is not None and key != "tool_calls"}
-    message |= {"role": ROLES[stated], "content": _text(content)}
-    if calls:
-        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    elif not message["content"].strip():
-        if message["role"] == "user":
-            raise Unusable("with an empty prompt")
-        message["weight"] = 0  # it would teach silence
-    return message
-
-
-def _tool_call(call: Any) -> Record:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]:
-        arguments = _parsed(function.get("arguments") or {})
-        if isinstance(arguments, dict):
-            return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    raise Unusable("with a tool call that lacks a name or JSON arguments")
-
-
-def _as_function(tool: Record) -> Record:
-    return _in_usual_order(tool if "function" in tool else {"type": "function", "function": tool})
-
-
-def _in_usual_order(schema: Any) -> Any:
-    """A tool's description becomes text, which must not depend on how its file orders keys."""
-    if not isinstance(schema, dict):
-        return [_in_usual_order(item) for item in schema] if isinstance(schema, list) else schema
-    keys = [key for key in FIRST_KEYS if key in schema] + sorted(schema.keys() - FIRST_KEYS)
-    return {key: _in_usual_order(schema[key]) for key in keys}
-
-
-def _text(content: Any) -> str:
-    """Content may be missing, a list of parts, or an answer saved as a number."""
-    if isinstance(content, list):
-        return "".join(map(_text, content))
-    if isinstance(content, dict) and isinstance(content.get("text"), str):
-        return content["text"]
-    if content is None or content != content:  # NaN is how pandas writes nothing
-        return ""
-    if not isinstance(content, str | int | float):
-        raise Unusable("with content that is not text")
-    return str(content)
-
-
-def _are_messages(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value)
-
-
-def _parsed(value: Any) -> Any:
-    """A table's cell, or a call's arguments, may hold JSON as text."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError:
-        return value
-
-
-def _tagged(tag: str, objects: list[Record]) -> str:
-    return "\n".join([f"<{tag}>", *(json.dumps(item, ensure_ascii=False) for item in objects), f"</{tag}>"])
-
-
-def _plain(name: object) -> str:
+def plain(name: object) -> str:
     return str(name).strip().lower()
+
+
+class RecordReader:
+    """Reads one record, and keeps track of the columns that it has not used."""
+
+    def __init__(self, record: Record, columns: Columns) -> None:
+        self.columns, ignored = columns, set(map(plain, columns.ignore))
+        self.unused = {key: value for key, value in record.items() if not _empty(value) and plain(key) not in ignored}
+        self._keys = {plain(key): key for key, value in record.items() if value is not None}
+        self._keys |= {key: key for key in record if key in self._keys}  # `answer` wins over `Answer`
+        self.joined: list[str] = []  # columns that became part of the prompt
+
+    def read(self, only_prompts: bool = False) -> Conversation | str:
+        """With `only_prompts`, a record that ends without a reply gains one, to be written anew."""
+        turns = self._turns(only_prompts)
+        if isinstance(turns, str):
+            return turns
+        for name in filter(self._has, MEDIA):
+            raise Unusable(f"with pictures or sound under {name}")
+        for name in filter(self._has, VERDICTS):
+            if (verdict := plain(self._peek(name))) in BAD and not only_prompts:
+                raise Unusable(f"whose {name} marks the reply as bad (if it means something else: data.columns.ignore)")
+            if verdict in GOOD + BAD:
+                self._take(name)
+        if only_prompts and turns and read_role(turns[-1]) != "assistant":
+            turns = [*turns, PLACEHOLDER]
+        conversation = read_conversation(turns, self._take("tools", "functions"))
+        messages = conversation.messages
+        if not any(message["role"] == "system" for message in messages):
+            system = read_text(self._take(*([self.columns.system] if self.columns.system else SYSTEMS)))
+            messages[:0] = [{"role": "system", "content": system}] if system else []
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant" and (index == 0 or _is_only_context(message)):
+                message["weight"] = 0
+            self.unused |= {
+                f"{key} (in messages)": True for key in message.keys() - KNOWN_KEYS if key not in TURN_VERDICTS
+            }
+        if not any(message["role"] == "assistant" and message.get("weight") != 0 for message in messages):
+            raise Unusable("without a reply")
+        return conversation
+
+    def _turns(self, only_prompts: bool) -> list[Any] | str:
+        """Or a document."""
+        columns = self.columns
+        chats: tuple[str, ...] = CHATS
+        exchanges: tuple[tuple[str, str], ...] = EXCHANGES
+        texts: tuple[str, ...] = ("text",)
+        if columns.messages or columns.prompt or columns.text:
+            chats, texts = (tuple(filter(None, [name])) for name in (columns.messages, columns.text))
+            exchanges = ((columns.prompt, columns.reply),) if columns.prompt and columns.reply else ()
+        for name in chats:
+            if isinstance(turns := _parsed(self._peek(name)), list):
+                self._take(name)
+                return turns
+        begun = [(asked, answered) for asked, answered in exchanges if plain(asked) in self._keys]
+        for asked, answered in [pair for pair in begun if self._has(pair[1])] or begun * only_prompts:
+            return self._exchange(asked, answered)
+        if any(plain(answered) in self._keys for _, answered in begun):
+            raise Unusable("without a reply")
+        # Beside half of an exchange, `text` is no document.
+        if any(map(self._has, texts)) and not any(map(self._has, chain(chats, *exchanges))):
+            return read_text(self._take(*texts))
+        known = ", ".join([*chats, *map("/".join, exchanges), *texts])
+        raise Unusable(f"with nothing under {known} (data.columns names others)")
+
+    def _exchange(self, asked: str, answered: str) -> list[Any]:
+        """Either side may itself be a list of messages."""
+        prompt, reply = self._take(asked), self._take(answered)
+        if turns := _as_messages(prompt):
+            turns = [turn | {"weight": 0} for turn in turns]
+        else:
+            extras = [name for name in PASSAGES if self._has(name)]
+            parts = [read_text(prompt), *(read_text(self._take(name)) for name in extras)]
+            for name in filter(self._has, CHOICES):
+                extras.append(name)
+                parts.append(_listed(_parsed(self._take(name)), reply))
+            self.joined = [name for name in extras if name != "input"]
+            question = {"role": "user", "content": "\n\n".join(filter(str.strip, parts))}
+            turns = [*_earlier_turns(self._take("history")), question]
+        return turns if reply is None else turns + (_as_messages(reply) or [{"role": "assistant", "content": reply}])
+
+    def _has(self, name: str) -> bool:
+        return self._keys.get(plain(name)) in self.unused
+
+    def _peek(self, name: str) -> Any:
+        return self.unused.get(self._keys.get(plain(name), ""))
+
+    def _take(self, *names: str) -> Any:
+        """The first of these columns that holds something."""
+        return next((self.unused.pop(self._keys[plain(name)]) for name in names if self._has(name)), None)
+
+
+def _is_only_context(reply: Message) -> bool:
+    """One that is marked so, or that would teach silence."""
+    content = reply["content"]
+    answer = split_reasoning(content)[1] if END_THINK in content else content
+    return any(plain(reply[key]) in BAD for key in TURN_VERDICTS if key in reply) or not (
+        answer.strip() or "tool_calls" in reply
+    )
+
+
+def _earlier_turns(history: Any) -> list[Any]:
+    """Alpaca's pairs of a prompt and a reply, or messages."""
+    if turns := _as_messages(history):
+        return turns
+    pairs = _parsed(history) or []
+    if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise Unusable("with a history that is neither messages nor pairs of a prompt and a reply")
+    return [{"role": r, "content": text} for pair in pairs for r, text in zip(("user", "assistant"), pair, strict=True)]
+
+
+def _listed(choices: Any, answer: Any) -> str:
+    """A line for each choice. Text, such as "A) one B) two", stays as it is."""
+    if isinstance(choices, list) and len(choices) <= len(ascii_uppercase):
+        choices = dict(zip(ascii_uppercase, choices, strict=False))
+    elif isinstance(choices, dict) and choices.keys() == {"label", "text"}:  # ARC's way
+        choices = dict(zip(choices["label"], choices["text"], strict=False))
+    if not isinstance(choices, dict):
+        return read_text(choices)
+    number = plain(answer).removesuffix(".0")
+    if number not in choices and number in map(str, range(len(choices) + 1)):
+        raise Unusable(
+            "whose answer is a number that may count the choices from 0 or from 1 (give a letter or the text)"
+        )
+    return "\n".join(f"{label}. {read_text(text)}" for label, text in choices.items())
+
+
+def _as_messages(value: Any) -> list[Any] | None:
+    if isinstance(value, str):
+        if not MESSAGES_AS_TEXT.match(value):
+            return None
+        if isinstance(value := _parsed(value), str):
+            raise Unusable("with messages that are neither JSON nor a Python literal")
+    is_list = isinstance(value, list) and all(isinstance(v, dict) and ("role" in v or "from" in v) for v in value)
+    return value if is_list else None
+
+
+def _parsed(cell: Any) -> Any:
+    """A table holds a list as JSON or, if pandas saved it, as Python."""
+    value = from_json(cell)
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return ast.literal_eval(value.strip())
+    return value
+
+
+def _empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value != value or value in ([], {})  # NaN is how pandas writes nothing

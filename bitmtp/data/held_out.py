@@ -23,12 +23,14 @@ def held_out_count(settings: DataSettings, examples: Examples) -> int:
 
 
 def split(examples: Examples, count: int) -> tuple[Examples, Examples | None]:
-    """Examples to train on, and `count` others, of which no copy is among the first.
+    """Examples to train on, and those of `count` other records, of which no copy is among the first.
 
     Those with the lowest hashes are held out, so runs that differ in seed, model or order of records share them.
     """
     if not count:
         return examples, None
     hashes = examples.hashes()
-    distinct, first_copies = np.unique(hashes, return_index=True)
-    return examples.select(np.flatnonzero(hashes > distinct[count - 1])), examples.select(first_copies[:count])
+    is_held = hashes <= np.unique(hashes)[count - 1]
+    held = np.flatnonzero(is_held)
+    _, first_copies = np.unique(np.stack([hashes, examples.column("part")], 1)[held], axis=0, return_index=True)
+    return examples.select(np.flatnonzero(~is_held)), examples.select(held[first_copies])

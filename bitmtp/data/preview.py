@@ -12,8 +12,9 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal 
 
 def marked(examples: Examples, index: int, chat: Chat) -> str:
     """The example's text, with brackets around the supervised tokens."""
-    example, pieces = examples.table[index], []
+    example = examples.table[index]
+    pieces: list[str] = []
     for supervised, run in groupby(zip(example["ids"], example["in_reply"], strict=True), lambda pair: pair[1]):
-        text = chat.backend.decode([int(id_) for id_, _ in run], skip_special_tokens=False)
+        text = chat.decode([int(id_) for id_, _ in run], continuing=bool(pieces), special=True)
         pieces.append(f"{OPEN}{text}{CLOSE}" if supervised else text)
     return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], "".join(pieces))

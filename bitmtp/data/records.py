@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from os.path import commonpath
 from pathlib import Path
 from textwrap import shorten
@@ -18,7 +18,7 @@ from huggingface_hub import constants
 from huggingface_hub.file_download import repo_folder_name
 
 from bitmtp.data.cache import cache_key
-from bitmtp.data.conversations import CHATS, EXCHANGES
+from bitmtp.data.conversations import layout_columns
 from bitmtp.data.formats import Numbered, Record, numbered, read_file
 from bitmtp.data.paths import ARROW, RECORDS, local_files, suffix
 from bitmtp.data.settings import EMBEDDED, Corpus
@@ -83,7 +83,7 @@ def open_records(corpus: Corpus, seed: int | None = 0, commit: str | None = None
         names = shorten(", ".join(map(str, files.left_out)), 240)
         log.warning(f"Left out {len(files.left_out):,} files of another kind or split in {corpus}: {names}")
     unit = "record" if suffix(files.used[0]) in ARROW else "line"
-    return records(_version(files.used), unit, partial(_read_files, files.used, _column_names(corpus)))
+    return records(_version(files.used), unit, partial(_read_files, files.used, layout_columns(corpus.columns)))
 
 
 def cached_commits(corpus: Corpus) -> list[str]:
@@ -112,11 +112,6 @@ def _read_files(files: list[Path], known_columns: set[str]) -> Numbered:
         with _reading(file):
             records, name = read_file(file, known_columns), file.relative_to(shared)
             yield from records if len(files) == 1 else ((f"{number} of {name}", record) for number, record in records)
-
-
-def _column_names(corpus: Corpus) -> set[str]:
-    names = [*CHATS, *chain(*EXCHANGES), "text", *corpus.columns.model_dump().values()]
-    return {name.strip().lower() for name in names if isinstance(name, str)}
 
 
 @contextmanager

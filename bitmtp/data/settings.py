@@ -1,17 +1,14 @@
 """The `data` config group: see configs/data/default.yaml."""
 
-from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from bitmtp.errors import BitMTPError
-from bitmtp.models.source import looks_like_hub_id
 from bitmtp.schema import Schema
 
 EMBEDDED = "embedded"
 AUTO = "auto"  # holds out a small share, if the data can spare one
-SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".gz", ".parquet")
+MAX_SPLITS = 16
 
 
 class Columns(Schema):
@@ -20,12 +17,14 @@ class Columns(Schema):
     messages: str | None = None
     prompt: str | None = None
     reply: str | None = None
+    text: str | None = None
     system: str | None = None
+    ignore: tuple[str, ...] = ()
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
-        if bool(self.prompt) != bool(self.reply) or (self.messages and self.prompt):
-            raise ValueError("data.columns takes either messages, or both prompt and reply")
+        if bool(self.prompt) != bool(self.reply) or sum(map(bool, [self.messages, self.prompt, self.text])) > 1:
+            raise ValueError("data.columns takes either messages, or both prompt and reply, or text")
         return self
 
 
@@ -39,16 +38,6 @@ class Corpus(Schema):
     limit: PositiveInt | None
     revision: str | None = None
 
-    def file(self) -> Path | None:
-        """None for the embedded task or a Hub id."""
-        if self.path == EMBEDDED:
-            return None
-        if (file := Path(self.path).expanduser()).is_file():
-            return file
-        if file.suffix in SUFFIXES or not looks_like_hub_id(self.path):
-            raise BitMTPError(f"data path {self.path} is not a file")
-        return None
-
     def __str__(self) -> str:
         return f"{self.path} ({self.name})" if self.name else self.path
 
@@ -61,6 +50,7 @@ class DataSettings(Schema):
     limit: PositiveInt | None
     revision: str | None
     max_length: PositiveInt
+    max_splits: PositiveInt | None = MAX_SPLITS
     validation: float | str | dict[str, object] | None
 
     @model_validator(mode="after")

@@ -1,51 +1,53 @@
-"""Worker processes that never leave their parent waiting, and never outlive it."""
+"""Work on every core, through PyTorch's data loader, whose workers never outlive their parent or leave it waiting."""
 
-import os
 import signal
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from multiprocessing import get_context, parent_process
-from threading import Thread
+import sys
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import Any, TypeVar
+
+import joblib
+import torch
+from torch.utils.data import DataLoader, Dataset
 
 from bitmtp.errors import BitMTPError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_function: Callable[[Any], Any]  # in a worker, which inherits it
+MAX_WORKERS = 32  # one process reads for them all
 
 
-def parallel_map(
-    function: Callable[[Item], Result], items: Iterable[Item], workers: int, work: str
-) -> Iterator[Result]:
+class Items(Dataset):
+    """The loader hands each worker an item where it would an index."""
+
+    def __getitem__(self, item: Any) -> Any:
+        return item
+
+
+def parallel_map(function: Callable[[Item], Result], items: Iterator[Item], work: str) -> Iterator[Result]:
     """Results in order, with few items in memory at once. `work` names the job in an error."""
-    pending: deque[Future[Result]] = deque()
+    first = list(islice(items, min(joblib.cpu_count(), MAX_WORKERS)))
+    if len(first) < 2 or sys.platform != "linux":  # elsewhere a worker cannot be forked safely
+        yield from map(function, chain(first, items))
+        return
+    loader: DataLoader[Any] = DataLoader(
+        Items(),
+        batch_size=None,
+        sampler=chain(first, items),
+        collate_fn=function,  # type: ignore[arg-type]
+        num_workers=len(first),
+        worker_init_fn=_leave_signals_to_the_parent,
+        multiprocessing_context="fork",
+        generator=torch.Generator(),  # or it would draw from the run's
+    )
     try:
-        with ProcessPoolExecutor(workers, get_context("fork"), _start_worker, (function,)) as pool:
-            for item in items:
-                pending.append(pool.submit(_call, item))
-                if len(pending) > 2 * workers:
-                    yield pending.popleft().result()
-            yield from (future.result() for future in pending)
-    except BrokenProcessPool:
+        yield from loader
+    except RuntimeError as error:
+        if "DataLoader worker (pid" not in str(error):
+            raise
         raise BitMTPError(f"a worker process died while {work}: it was killed, or memory ran out") from None
 
 
-def _start_worker(function: Callable[[Any], Any]) -> None:
-    global _function
-    _function = function
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the pool ends workers with it, and submitit's handler ignores it
-    for number in (signal.SIGINT, signal.SIGUSR2):  # the parent answers Ctrl-C and Slurm's warning
+def _leave_signals_to_the_parent(worker: int) -> None:
+    for number in (signal.SIGINT, signal.SIGUSR2):  # Ctrl-C, and Slurm's warning
         signal.signal(number, signal.SIG_IGN)
-    Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    parent_process().join()  # type: ignore[union-attr]
-    os._exit(1)
-
-
-def _call(item: Any) -> Any:
-    return _function(item)

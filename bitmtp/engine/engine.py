@@ -209,7 +209,7 @@ class Engine:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """A prompt's token ids, checked against the vocabulary and the context."""
-        return encode_prompt(prompt, self.model.architecture, lambda: self.chat)
+        return encode_prompt(prompt, self.model.architecture, self.chat if self._load_chat else None)
 
     def decoder(self, length: int, places: int = 1) -> Decoder:
         """The decoder, rebuilt if this many sequences of this length would not fit its cache."""
@@ -241,7 +241,9 @@ class Engine:
             seed = secrets.randbits(32) if seed is None else _whole_number("seed", seed)
         limit = min(len(ids) + max_new_tokens, self.model.architecture.context)
         chat = self.chat if self._load_chat or stops else None
-        return Job(index, ids, limit, Transcript(chat, stops, limit - len(ids), seed if sampling.temperature else None))
+        return Job(
+            index, ids, limit, Transcript(chat, stops, limit - len(ids), seed if sampling.temperature else None, ids)
+        )
 
     def _serve(
         self, jobs: list[Job], decode: str | Mode | None, sampling: Sampling, batch_size: int

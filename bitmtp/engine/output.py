@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from tokenizers.decoders import DecodeStream
-
 from bitmtp.engine.state import Outcome
+from bitmtp.models.messages import END_THINK, THINK, opens_reasoning, split_reasoning
 
 if TYPE_CHECKING:  # reports read commits, and need not wait for Transformers
     from bitmtp.models.chat import Chat
 
 
 LOOP_RUN = 8  # tokens
+PROMPT_END = 8  # tokens: enough to spell a think tag and a line end
+FIRST_SURROGATE = 0xD800  # decoded text holds none, so they can stand for special tokens in it
 
 
 class Commit(NamedTuple):
@@ -39,6 +40,16 @@ class Generation:
     seed: int | None = None  # None if greedy
     pieces: list[str] = field(default_factory=list)  # the text that each token completed
     commits: list[Commit] = field(default_factory=list)  # one for each pass
+    starts_in_reasoning: bool = False  # the prompt opened a think block
+
+    @property
+    def reasoning(self) -> str:
+        return split_reasoning(self.text, self.starts_in_reasoning)[0]
+
+    @property
+    def answer(self) -> str:
+        """The text after its think block, if it has one."""
+        return split_reasoning(self.text, self.starts_in_reasoning)[1]
 
 
 def loops(token_ids: list[int]) -> bool:
@@ -51,16 +62,96 @@ def cut_at_stop(text: str, stops: Sequence[str]) -> str:
     return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
 
 
+class Detokenizer:
+    """Pieces of text that join up to the decoding of all the tokens, whatever bytes those hold."""
+
+    def __init__(self, chat: "Chat", continuing: bool) -> None:
+        self._chat, self._continuing = chat, continuing
+        self._pending: list[int] = []
+        self.uncertain = ""  # the pending tokens' text, which later bytes may change
+
+    def step(self, token: int) -> str:
+        chat, alone = self._chat, self._continuing and not self._pending
+        if alone and (piece := chat.whole_pieces.get(token)) is not None:
+            return piece
+        if token in chat.special_tokens:
+            return ""
+        self._pending.append(token)
+        self.uncertain = chat.decode(self._pending, self._continuing)
+        if self.uncertain.endswith("\N{REPLACEMENT CHARACTER}") or not chat.ends_bytes(token):
+            return ""
+        if alone:
+            chat.whole_pieces[token] = self.uncertain
+        return self.flush()
+
+    def flush(self) -> str:
+        piece, self._continuing = self.uncertain, self._continuing or bool(self._pending)
+        self._pending, self.uncertain = [], ""
+        return piece
+
+
+class StopStrings:
+    """Holds back text that may yet turn out to begin a stop string."""
+
+    def __init__(self, stops: Sequence[str], special_tokens: dict[int, str], next_tag: str | None) -> None:
+        """With `next_tag`, the think tag that would come next, stop strings do not count inside a think block."""
+        named = [id_ for id_, token in special_tokens.items() if any(token in stop for stop in stops)]
+        self.marks = {id_: chr(FIRST_SURROGATE + index) for index, id_ in enumerate(named)}
+        self._unmark = dict.fromkeys(map(ord, self.marks.values()))
+        marked = list(stops)
+        for id_, mark in self.marks.items():
+            marked = [stop.replace(special_tokens[id_], mark) for stop in marked]
+        self._stops = list({*stops, *marked})
+        self._certain = self._held = ""
+        self._await(next_tag)
+
+    def add(self, piece: str, uncertain: str) -> bool:
+        """Whether the text would hold a stop string if it ended here."""
+        self._held += piece
+        while self._next_tag and self._next_tag in self._held:
+            before, tag, self._held = self._held.partition(self._next_tag)
+            self._certain += before + tag
+            self._await(END_THINK if tag == THINK else None)
+        return any(map((self._held + uncertain).__contains__, self._active))
+
+    def release(self) -> str:
+        held, start = self._held, len(self._held)
+        if not self._first_letters.isdisjoint(held):
+            start = next((i for i in range(start) if any(s.startswith(held[i:]) for s in self._watched)), start)
+        text, self._certain, self._held = self._certain + held[:start], "", held[start:]
+        return text.translate(self._unmark) if self.marks else text
+
+    def rest(self, uncertain: str) -> str:
+        return (self._certain + cut_at_stop(self._held + uncertain, self._active)).translate(self._unmark)
+
+    def _await(self, tag: str | None) -> None:
+        self._next_tag, self._active = tag, [] if tag == END_THINK else self._stops
+        self._watched = [*self._active, *filter(None, [tag])]
+        self._first_letters = {text[0] for text in self._watched}
+
+
 class Transcript:
     """Takes tokens one at a time, so that the result cannot depend on how passes grouped them."""
 
-    def __init__(self, chat: "Chat | None", stop: Sequence[str], max_new_tokens: int, seed: int | None = None) -> None:
-        self.generation = Generation(seed=seed)
-        self._chat, self._stop, self._max_new_tokens = chat, stop, max_new_tokens
+    def __init__(
+        self,
+        chat: "Chat | None",
+        stop: Sequence[str],
+        max_new_tokens: int,
+        seed: int | None = None,
+        prompt_ids: Sequence[int] = (),
+        stop_in_reasoning: bool = True,
+    ) -> None:
+        self.generation, self._max_new_tokens = Generation(seed=seed), max_new_tokens
         self._eos_ids = chat.eos_ids if chat else ()
-        self._characters = DecodeStream(skip_special_tokens=True)
-        self._held = ""  # text that may yet turn out to begin a stop string
-        self._released = 0
+        self._detokenizer: Detokenizer | None = None
+        self._stops: StopStrings | None = None
+        self._released: list[str] = []
+        if chat:
+            opened = self.generation.starts_in_reasoning = opens_reasoning(chat.decode(prompt_ids[-PROMPT_END:]))
+            self._detokenizer = Detokenizer(chat, any(id_ not in chat.special_tokens for id_ in prompt_ids))
+            next_tag = None if stop_in_reasoning else END_THINK if opened else THINK
+            self._stops = StopStrings(stop, chat.special_tokens, next_tag) if stop else None
 
     def extend(self, outcome: Outcome) -> str:
         """Record one pass, and return the text that is now certain."""
@@ -75,27 +166,32 @@ class Transcript:
         return text
 
     def _add(self, tokens: Sequence[int]) -> str:
-        generation = self.generation
+        generation, detokenizer, stops, text = self.generation, self._detokenizer, self._stops, ""
         for token in tokens:
             generation.decoded += 1
             if token in self._eos_ids:
-                return self.finish("stop")
+                return self._close("stop", text)
             generation.token_ids.append(token)
-            if self._chat:
-                generation.pieces.append(self._characters.step(self._chat.backend, token) or "")
-                self._held += generation.pieces[-1]
-            if any(stop in self._held for stop in self._stop):
-                return self.finish("stop")
+            if detokenizer:
+                mark = stops.marks.get(token, "") if stops else ""
+                generation.pieces.append(piece := detokenizer.flush() if mark else detokenizer.step(token))
+                if stops is None:
+                    text += piece
+                elif stops.add(piece + mark, detokenizer.uncertain):
+                    return self._close("stop", text)
             if len(generation.token_ids) == self._max_new_tokens:
-                return self.finish("length")
-        held = self._held
-        certain = next((i for i in range(len(held)) if any(s.startswith(held[i:]) for s in self._stop)), len(held))
-        self._held, self._released = held[certain:], self._released + certain
-        return held[:certain]
+                return self._close("length", text)
+        self._released.append(text := stops.release() if stops else text)
+        return text
 
     def finish(self, reason: Literal["stop", "length"]) -> str:
         """Close the generation, and return the rest of its text."""
-        text = self._chat.decode(self.generation.token_ids) if self._chat else ""
-        self.generation.text = cut_at_stop(text, self._stop)
-        self.generation.finish_reason = reason if self.generation.text == text else "stop"
-        return self.generation.text[self._released :]
+        return self._close(reason, "")
+
+    def _close(self, reason: Literal["stop", "length"], unreleased: str) -> str:
+        uncertain = self._detokenizer.flush() if self._detokenizer else ""
+        if uncertain:
+            self.generation.pieces[-1] += uncertain
+        rest = self._stops.rest(uncertain) if self._stops else unreleased + uncertain
+        self.generation.text, self.generation.finish_reason = "".join(self._released) + rest, reason
+        return rest

@@ -1,35 +1,41 @@
 """Turning a user's prompt into token ids that the model can take."""
 
 import operator
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Sequence, Sized
 from typing import Any
 
 from bitmtp.errors import BitMTPError
 from bitmtp.models.architecture import Architecture
-from bitmtp.models.chat import Chat, Message
+from bitmtp.models.chat import Chat
+from bitmtp.models.messages import Message, Tool
 
 Prompt = str | Sequence[Message] | Sequence[int]
 NOT_A_PROMPT = "a prompt is text, a list of chat messages or a list of token ids"
 
 
-def encode_prompt(prompt: Prompt, architecture: Architecture, chat: Callable[[], Chat]) -> list[int]:
-    """`chat` is called only for text, since an engine may have no tokenizer."""
-
-    def refuse_hopeless(characters: int) -> None:
-        """Spares tokenising a text that could not fit even in the longest tokens."""
-        context = architecture.context
-        if characters > context and characters > context * chat().longest_token:
-            raise BitMTPError(f"the prompt has {characters} characters, too many for the model's context of {context}")
-
-    given: Any = prompt
-    if isinstance(prompt, str):
-        refuse_hopeless(len(prompt))
-        given = chat().encode(prompt)
-    elif not isinstance(prompt, Sized):
+def encode_prompt(
+    prompt: Prompt,
+    architecture: Architecture,
+    chat: Chat | None,
+    tools: Sequence[Tool] | None = None,
+    thinking: bool | None = None,
+) -> list[int]:
+    """`thinking` overrides the model's setting."""
+    if not isinstance(prompt, Sized):
         raise BitMTPError(NOT_A_PROMPT)
-    elif len(prompt) and all(isinstance(message, dict) for message in prompt):
-        refuse_hopeless(sum(len(str(message.get("content"))) for message in given))
-        given = chat().encode_prompt(given)
+    if not isinstance(thinking, bool | None):
+        raise BitMTPError(f"thinking must be True, False or None, not {thinking!r}")
+    given: Any = prompt
+    is_chat = len(prompt) > 0 and all(isinstance(message, dict) for message in prompt)
+    if not is_chat and (tools or thinking is not None):
+        raise BitMTPError("tools and thinking apply only to a prompt of chat messages")
+    if is_chat or isinstance(prompt, str):
+        if chat is None:
+            raise BitMTPError("this engine has no tokenizer, so prompts must be token ids")
+        text, context = chat.render(given, tools, thinking) if is_chat else given, architecture.context
+        if len(text) > context and len(text) > context * chat.longest_token:  # not worth tokenising
+            raise BitMTPError(f"the prompt has {len(text)} characters, too many for the model's context of {context}")
+        given = chat.encode(text)
     return checked_ids(given, architecture, room=1)
 
 

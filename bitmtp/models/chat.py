@@ -1,19 +1,22 @@
 """Text and conversations to token ids, in the same way for training, evaluation and generation."""
 
+import hashlib
+import json
 import re
-from collections.abc import Iterable, Sequence
-from functools import cached_property
-from os.path import commonprefix
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from bitmtp.errors import BitMTPError, one_line
+from bitmtp.models.messages import END_THINK, THINK, Conversation, Message, Tool, Unusable, read_conversation
+from bitmtp.models.template import ChatTemplate
 
-Message = dict[str, Any]
-
+RENDERING_VERSION = 2  # goes up when the same messages or records give other ids
+THINKING_KEY = "bitmtp_thinking"  # in tokenizer_config.json
 TURN_END, MASK = "<|im_end|>", "<|mask|>"
 SPECIAL = (TURN_END, "<|im_start|>", MASK)
 # Preferred as the mask: ours, then the BitMTP authors' choice for Bonsai, then free ones of BitNet and SmolLM2.
@@ -22,33 +25,47 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-STAND_IN = {"role": "assistant", "content": "\U0010fffd"}  # a private-use character, in no real reply
+# Put inside a special token that a user typed, so that the tokenizer misses it; its normaliser then takes it out again.
+# Plain letters pass unchanged through a template's filters.
+ESCAPE = "qzxjescapedvkqz"
+BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
+
+
+class Reply(NamedTuple):
+    prompt_ids: list[int]  # what generation would give the model
+    ids: list[int]  # through the end-of-turn token
+    lost_reasoning: bool  # the prompt or the template leaves no room for it
 
 
 class Chat:
-    def __init__(self, tokenizer: PreTrainedTokenizerFast, eos_ids: Sequence[int] = ()) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerFast, eos_ids: Sequence[int] = (), thinking: bool | None = None
+    ) -> None:
+        """Without `thinking`, the model thinks as it was trained to, or else as its template has it."""
+        self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer)
         self.backend: Tokenizer = tokenizer.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
         self.eos_ids = tuple(id_ for id_ in dict.fromkeys([*eos_ids, tokenizer.eos_token_id]) if id_ is not None)
-        self._end_of_turn = "|".join(
-            rf"\s*{re.escape(eos)}" for eos in map(self.backend.id_to_token, self.eos_ids) if eos
-        )
+        if thinking is not None:
+            tokenizer.init_kwargs[THINKING_KEY] = thinking  # so that it is saved with the tokenizer
+        self.thinking: bool | None = tokenizer.init_kwargs.get(THINKING_KEY)
         # What the tokenizer puts before any text: BOS, or nothing.
         self.opening = [id_ for id_ in self.backend.encode("").ids[:1] if id_ == tokenizer.bos_token_id]
+        self.whole_pieces: dict[int, str] = {}  # the text of tokens seen so far that need no neighbour's bytes
+        self._index_special_tokens()
 
     @classmethod
-    def load(cls, folder: Path, eos_ids: Sequence[int]) -> "Chat":
+    def load(cls, folder: Path, eos_ids: Sequence[int], thinking: bool | None = None) -> "Chat":
         if not (folder / "tokenizer.json").is_file():
             raise BitMTPError(f"{folder} has no tokenizer.json")
         try:
-            return cls(PreTrainedTokenizerFast.from_pretrained(folder), eos_ids)
+            return cls(PreTrainedTokenizerFast.from_pretrained(folder), eos_ids, thinking)
         except Exception as error:  # the Rust library raises plain Exception
             raise BitMTPError(f"cannot read the tokenizer in {folder}: {one_line(error)}") from error
 
     @classmethod
-    def learn(cls, texts: Iterable[str], vocabulary: int) -> "Chat":
+    def learn(cls, texts: Iterable[str], vocabulary: int, thinking: bool | None = None) -> "Chat":
         """A byte-level BPE tokenizer, which takes any text, for a model that starts from nothing."""
         if vocabulary < 256 + len(SPECIAL):
             raise BitMTPError(f"vocab_size {vocabulary} has no room for every byte and {len(SPECIAL)} special tokens")
@@ -62,16 +79,26 @@ class Chat:
             show_progress=False,
         )
         backend.train_from_iterator(texts, trainer)
-        return cls(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=TURN_END, chat_template=CHATML))
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=TURN_END, chat_template=CHATML)
+        return cls(tokenizer, thinking=thinking)
 
     @cached_property
     def longest_token(self) -> int:
         """In characters."""
         return max(map(len, self.backend.get_vocab()))
 
+    def conditions(self) -> dict[str, Any]:
+        """What decides a prompt's text, besides its messages."""
+        return {
+            "chat_template_hash": hashlib.sha256(str(self.tokenizer.chat_template).encode()).hexdigest(),
+            "thinking": self.thinking,
+            "date": self.template.date and self.template.date.isoformat(),
+            "rendering": RENDERING_VERSION,
+        }
+
     def fingerprint(self) -> list[object]:
         """All that decides a conversation's ids."""
-        return [self.backend.to_str(), self.tokenizer.chat_template, self.tokenizer.special_tokens_map, self.eos_ids]
+        return [self.backend.to_str(), self.conditions(), self.tokenizer.special_tokens_map, self.eos_ids]
 
     def spare_token(self) -> int:
         """The id of a special token that conversations do not use. If there is none, the vocabulary gains one."""
@@ -85,63 +112,126 @@ class Chat:
             if (id_ := self.backend.token_to_id(token)) is not None:
                 return id_
         self.tokenizer.add_tokens([MASK], special_tokens=True)
+        self._index_special_tokens()
         return self.spare_token()
 
     def encode(self, text: str) -> list[int]:
+        """A raw prompt, in which special tokens count as such."""
         return self._opened(self._ids(text))
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self.backend.decode(ids)
-
-    def encode_prompt(self, messages: Sequence[Message]) -> list[int]:
+    def encode_prompt(
+        self, messages: Sequence[Message], tools: Sequence[Tool] | None = None, thinking: bool | None = None
+    ) -> list[int]:
         """A conversation, ready for the assistant's next reply."""
-        return self.encode_conversation(messages, await_reply=True)[0]
+        return self.encode(self.render(messages, tools, thinking))
 
-    def encode_conversation(
-        self, messages: Sequence[Message], await_reply: bool = False, tools: list[dict[str, Any]] | None = None
-    ) -> tuple[list[int], list[bool]]:
-        """Token ids, and which of them are a reply or its end-of-turn token.
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
+        thinking: bool | None = None,
+        continue_last: bool = False,
+    ) -> str:
+        """The prompt as text for `encode`."""
+        conversation = self.template.adapted(self.escaped(read_conversation(messages, tools)))
+        thinking = self.thinking if thinking is None else thinking
+        if continue_last:
+            return self.template.render(conversation, thinking, continue_final_message=True)
+        return self.template.prompt(conversation, thinking)
 
-        Replies are tokenised apart from their headers, as they are when the model generates them.
-        A message with `weight` 0 is not counted as a reply.
-        """
-        text = self._render(messages, await_reply, tools)
-        ids: list[int] = []
-        in_reply: list[bool] = []
-        done = 0
-        for index, message in enumerate(messages):
-            if message["role"] == "assistant":
-                other = self._render([*messages[:index], STAND_IN, *messages[index + 1 :]], await_reply, tools)
-                start, end = self._reply_span(text, other)
-                header, reply = self._ids(text[done:start]), self._ids(text[start:end])
-                ids += header + reply
-                in_reply += [False] * len(header) + [message.get("weight") != 0] * len(reply)
-                done = end
-        rest = self._ids(text[done:])
-        opened = self._opened(ids + rest)
-        return opened, [False] * (len(opened) - len(ids) - len(rest)) + in_reply + [False] * len(rest)
+    def encode_replies(self, conversation: Conversation) -> Iterator[Reply]:
+        """Each reply that has weight, from the last to the first."""
+        messages, tools = self.template.adapted(self.escaped(conversation))
+        turn_ids = cache(self._ids)
+        for index, message in reversed(list(enumerate(messages))):
+            if message["role"] != "assistant" or message.get("weight") == 0:
+                continue
+            history = Conversation(messages[:index], tools)
+            prompt = self.template.prompt(history, self.thinking)
+            text, lost_reasoning = self.template.reply(history, prompt, message, self.thinking)
+            text = "".join(self._turn_ends.split(text, maxsplit=1)[:2])
+            before, both = self._ids_by_turn(prompt, turn_ids), self._ids_by_turn(prompt + text, turn_ids)
+            # A token may span the boundary, as with BitNet's "Assistant: ". The model cannot take back its prompt.
+            ids = both[len(before) :] if both[: len(before)] == before else self._continuing_ids(text)
+            end = next((place for place, id_ in enumerate(ids, 1) if id_ in self.eos_ids), None)
+            if end is None:
+                raise Unusable("where the chat template does not end the reply with an EOS token")
+            yield Reply(self._opened(before), ids[:end], lost_reasoning)
 
-    def _reply_span(self, text: str, text_with_stand_in: str) -> tuple[int, int]:
-        """Where a reply and its end-of-turn lie. Comparing renderings works for any template."""
-        start = len(commonprefix([text, text_with_stand_in]))
-        after = commonprefix([text[start:][::-1], text_with_stand_in[start:][::-1]])[::-1]
-        end_of_turn = re.match(self._end_of_turn, after)
-        return start, len(text) - len(after) + (end_of_turn.end() if end_of_turn else 0)
+    def escaped(self, value: Any) -> Any:
+        """With every special token in its strings marked as text for `encode`."""
+        if isinstance(value, str):
+            return self._escape_points.sub(lambda first: first[0] + ESCAPE, value)
+        if isinstance(value, dict):
+            return {self.escaped(key): self.escaped(item) for key, item in value.items()}
+        if isinstance(value, Conversation):
+            return Conversation(*map(self.escaped, value))
+        return list(map(self.escaped, value)) if isinstance(value, list | tuple) else value
 
-    def _render(self, messages: Sequence[Message], await_reply: bool, tools: list[dict[str, Any]] | None) -> str:
-        if not self.tokenizer.chat_template:
-            raise BitMTPError("this model's tokenizer has no chat template")
-        if not all(isinstance(message, dict) and "role" in message for message in messages):
-            raise BitMTPError("a chat message is a mapping with a role and content")
-        try:
-            return self.tokenizer.apply_chat_template(
-                list(messages), tools, tokenize=False, add_generation_prompt=await_reply
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise BitMTPError(f"the chat template refuses these messages: {one_line(error)}") from error
+    def decode(self, ids: Sequence[int], continuing: bool = False, special: bool = False) -> str:
+        """`special` keeps special tokens. SentencePiece drops a first space, unless the text is `continuing`."""
+        before, its_text = self._letter if continuing else ([], "")
+        shown = [id_ for id_ in ids if special or id_ not in self.special_tokens]
+        return self.backend.decode(before + shown, skip_special_tokens=False)[len(its_text) :]
+
+    def ends_bytes(self, id_: int) -> bool:
+        """Byte fallback decodes a run of byte tokens as a whole, so its text is uncertain until such a token."""
+        token = self.backend.id_to_token(id_)
+        return token is not None and id_ not in self.special_tokens and not BYTE_TOKEN.fullmatch(token)
+
+    def _index_special_tokens(self) -> None:
+        added = self.backend.get_added_tokens_decoder()
+        # Think tags count as text, so that reasoning can be told from the answer.
+        self.special_tokens = {
+            id_: token.content
+            for id_, token in added.items()
+            if (token.special or id_ in self.eos_ids) and token.content not in (THINK, END_THINK)
+        }
+        firsts = (f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in self.special_tokens.values())
+        self._escape_points = re.compile(_any_of(firsts))
+        ends = [added[id_] for id_ in self.eos_ids if id_ in added]
+        always_matched = (re.escape(end.content) for end in ends if not end.normalized and not end.single_word)
+        self._turn_ends = re.compile(f"({_any_of(always_matched)})")
+        vars(self).pop("_unescaping", None)
+
+    @cached_property
+    def _unescaping(self) -> Tokenizer:
+        """A copy, since `backend` is saved with models."""
+        described = json.loads(self.backend.to_str())
+        for token in described["added_tokens"]:
+            token["normalized"] &= token["id"] not in self.special_tokens
+        copy = Tokenizer.from_str(json.dumps(described))
+        copy.normalizer = normalizers.Sequence([normalizers.Replace(ESCAPE, ""), *filter(None, [copy.normalizer])])
+        return copy
+
+    @cached_property
+    def _letter(self) -> tuple[list[int], str]:
+        ids = self._ids("a")
+        return ids, self.backend.decode(ids)
 
     def _ids(self, text: str) -> list[int]:
-        return self.backend.encode(text, add_special_tokens=False).ids
+        try:
+            return (self._unescaping if ESCAPE in text else self.backend).encode(text, add_special_tokens=False).ids
+        except TypeError:  # how the tokenizer refuses half of a surrogate pair
+            raise Unusable("with broken Unicode") from None
+
+    def _ids_by_turn(self, text: str, turn_ids: Callable[[str], list[int]]) -> list[int]:
+        """Equal to `_ids`, since no token spans an end of turn. A chat's prompts share most of their turns."""
+        parts = self._turn_ends.split(text)
+        ids = list(turn_ids("".join(parts[:2])))
+        for index in range(1, len(parts), 2):
+            if turn := "".join(parts[index + 1 : index + 3]):
+                ids += turn_ids(parts[index] + turn)[1:]
+        return ids
+
+    def _continuing_ids(self, text: str) -> list[int]:
+        """SentencePiece puts a space before a text. A NUL, which merges with nothing, takes that space."""
+        nul = self._ids("\0")
+        return self._ids("\0" + text)[len(nul) :] if len(nul) > 1 else self._ids(text)
 
     def _opened(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self.opening)] == self.opening else self.opening + ids
+
+
+def _any_of(patterns: Iterable[str]) -> str:
+    return "|".join(patterns) or "(?!)"

@@ -49,9 +49,15 @@ class Marker(Schema):
 class Checkpoint:
     """A model folder whose config and tensor shapes have been checked. Weights are read on demand."""
 
-    def __init__(self, source: Source, weights: WeightsKind = "auto", int8_activations: bool | None = None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        weights: WeightsKind = "auto",
+        int8_activations: bool | None = None,
+        thinking: bool | None = None,
+    ) -> None:
         require_choice("weights", weights, WeightsKind)
-        self.source = source
+        self.source, self._thinking = source, thinking
         path = source.folder / "config.json"
         config = read_json(path)
         try:
@@ -84,7 +90,7 @@ class Checkpoint:
         self._check_shapes()
 
     def chat(self) -> Chat:
-        return Chat.load(self.source.folder, self.model.eos_ids)
+        return Chat.load(self.source.folder, self.model.eos_ids, self._thinking)
 
     def _check_shapes(self) -> None:
         unused = {name for name in self.shards.entries if not name.endswith("rotary_emb.inv_freq")}

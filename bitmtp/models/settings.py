@@ -14,6 +14,7 @@ class ModelSettings(Schema):
     revision: str | None
     weights: WeightsKind
     int8_activations: bool | None
+    thinking: bool | None = None
     shape: dict[str, Any] | None
     quantization: dict[str, Any]
     default_data: dict[str, Any] | None

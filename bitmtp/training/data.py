@@ -134,8 +134,9 @@ class ChatDataModule(LightningDataModule):
 
 
 def _request(example: dict[str, list[int]], most_new_tokens: int, max_length: int) -> Request:
+    """Plain text has no prompt but its first token, so it stays as it is."""
     opening = int(np.flatnonzero(np.logical_not(example["in_reply"])).max(initial=0)) + 1
-    return Request(example["ids"][:opening], min(most_new_tokens, max_length - opening))
+    return Request(example["ids"][:opening], min(most_new_tokens, max_length - opening) if opening > 1 else 0)
 
 
 def _batch_size(engine: Engine, requests: list[Request]) -> int:

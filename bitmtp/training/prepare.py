@@ -19,6 +19,7 @@ from bitmtp.data.settings import Corpus, DataSettings
 from bitmtp.errors import BitMTPError
 from bitmtp.files import read_json
 from bitmtp.models.architecture import STATED, Architecture
+from bitmtp.models.chat import RENDERING_VERSION
 from bitmtp.models.checkpoint import Checkpoint
 from bitmtp.models.source import MODEL_FOLDER, locate
 from bitmtp.training.checkpoints import read_progress
@@ -99,11 +100,14 @@ def _prepare(settings: TrainSettings, earlier: Inputs | None, device: torch.devi
 
     max_length = min(settings.data.max_length, start.architecture.context)
     only_prompts = start.frozen and bool(settings.objective.regenerate)
-    tokenised = [(records.corpus, tokenize(records, start.chat, max_length, only_prompts)) for records in corpora]
+    options = max_length, only_prompts, settings.data.max_splits, start.architecture.config.vocab_size
+    tokenised = [(records.corpus, tokenize(records, start.chat, *options)) for records in corpora]
     parts, given = tokenised[: len(training)], tokenised[len(training) :]
     examples = Examples.join([part for _, part in parts])
     count = earlier.held_out if earlier else held_out_count(settings.data, examples)
     examples, held_out = split(examples, count)
+    if steps_done:
+        _require_same_examples(pinned, examples, [notice for _, part in parts for notice in part.notices])
     if given:
         [(corpus, held_out)] = given
         if seen := np.isin(held_out.hashes(), examples.hashes()).sum():
@@ -120,6 +124,8 @@ def _prepare(settings: TrainSettings, earlier: Inputs | None, device: torch.devi
         model_commit=checkpoint.source.revision if checkpoint else None,
         model_hash=model_hash,
         quantization=start.scheme,
+        examples=len(examples),
+        rendering=RENDERING_VERSION,
     )
     return Prepared(settings.out, steps_done, inputs, start, parts, examples, held_out, schedule)
 
@@ -137,7 +143,7 @@ def _open_model(settings: TrainSettings, pinned: Inputs, device: torch.device, r
         require_disk(settings, architecture)
     if not source:
         return None
-    checkpoint = Checkpoint(locate(source.name, source.revision), model.weights, model.int8_activations)
+    checkpoint = Checkpoint(locate(source.name, source.revision), model.weights, model.int8_activations, model.thinking)
     if not settings.dry_run:
         for _ in checkpoint.model.checked_weights(device):  # a damaged tensor should not wait for the tokenising
             pass
@@ -176,6 +182,15 @@ def _completed(inputs: Inputs, settings: TrainSettings) -> Inputs:
     origin = saved.model.origin
     commit = origin.revision if origin and origin.name == settings.model.path else None
     return inputs.model_copy(update={"quantization": saved.model.quantization, "model_commit": commit})
+
+
+def _require_same_examples(pinned: Inputs, examples: Examples, notices: list[str]) -> None:
+    """The data is unchanged, but this release may read it otherwise than the one that began the run."""
+    changes = notices if pinned.rendering != RENDERING_VERSION else []
+    if pinned.examples not in (None, len(examples)):
+        changes = [f"it gives {len(examples):,} examples, not {pinned.examples:,}", *changes]
+    if changes:
+        raise InputsChanged(f"the release that began it read its data otherwise (now {changes[0]})")
 
 
 def _require_same_start(start: Start, checkpoint: Checkpoint | None, settings: TrainSettings) -> None:

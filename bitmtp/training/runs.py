@@ -46,6 +46,8 @@ class Inputs(Schema):
     model_commit: str | None = None
     model_hash: str | None = None
     quantization: Quantization | None = None
+    examples: int | None = None  # to train on
+    rendering: int = 1  # the version of the rules that made them
 
 
 class UnfinishedRun(NamedTuple):

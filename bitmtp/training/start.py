@@ -77,7 +77,7 @@ class Start:
 def from_scratch(settings: ModelSettings, objective: ObjectiveSettings, texts: Iterable[str]) -> Start:
     """Random weights at the configured shape, with a tokenizer learned from the training text."""
     architecture = random_architecture(settings, objective)
-    chat = Chat.learn(texts, architecture.config.vocab_size)
+    chat = Chat.learn(texts, architecture.config.vocab_size, settings.thinking)
     return Start(architecture, new_quantization(architecture, settings), chat, _drafting(objective, chat, None))
 
 

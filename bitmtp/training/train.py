@@ -105,7 +105,6 @@ def _run_on_rank(
     facts = {
         "steps": prepared.schedule.steps,
         "learning_rate": prepared.schedule.peak_learning_rate,
-        "examples": len(prepared.examples),
         **prepared.inputs.model_dump(),
     }
 

@@ -2,6 +2,7 @@ path: null # a folder, a run or a Hub id; null is random weights at `shape` or, 
 revision: null # a Hub branch, tag or commit
 weights: auto # for files that do not say: latent (quantise on load) or float (run as they are)
 int8_activations: null # null keeps the model's own setting, which starts as true
+thinking: null # whether replies may open with a think block; null keeps what the model was trained with
 shape: null # a Transformers config, used only without a path
 quantization: # for random and float starts; a ternary model keeps its own
   rule: null # fitted, absmax (Bonsai's) or absmean (BitNet's)

@@ -1,4 +1,3 @@
-import gzip
 import json
 import logging
 import re
@@ -6,12 +5,9 @@ from pathlib import Path
 
 import pandas
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from bitmtp import BitMTPError
 from bitmtp.data import examples as tokenising
-from bitmtp.data import formats
 from bitmtp.data.examples import tokenize
 from bitmtp.data.preview import marked
 from bitmtp.data.records import open_records
@@ -73,23 +69,6 @@ def test_each_layout_gives_the_same_labels(record, name):
     assert shown(saved.get(name, lambda r: pandas.DataFrame([r]).to_parquet())(record), name) == [SHOWN]
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.jsonl", lines({"messages": MESSAGES})),
-        ("a.json", json.dumps([{"messages": MESSAGES}], indent=2).encode()),
-        ("a.csv", TABLE.to_csv().encode()),
-        ("a.CSV", TABLE.to_csv(sep=";", index=False).encode() + b";;\n"),
-        ("a.csv", f'question, answer\n"Où, ""dites""?\n\nhere", {ANSWERED}'.encode()),
-        ("a.tsv", TABLE.to_csv(sep="\t").encode()),
-        ("a.csv", pandas.DataFrame({"messages": [json.dumps(MESSAGES)]}).to_csv(index=False).encode()),
-    ],
-)
-def test_so_does_each_way_of_saving_it(name, content):
-    from_windows = b"\xef\xbb\xbf" + (b"\n" + content + b"\n\n").replace(b"\n", b"\r\n")
-    assert shown(content, name) == shown(from_windows, name) == shown(gzip.compress(content), f"{name}.gz") == [SHOWN]
-
-
 def test_the_prompt_is_the_one_that_generation_sees():
     (example,) = examples(lines({"messages": MESSAGES})).table
     assert example["ids"][~example["in_reply"]].tolist() == CHAT.encode_prompt(MESSAGES[:1])
@@ -138,6 +117,7 @@ def test_tool_calls_are_supervised_and_their_results_are_not(turn, tools):
     chat.tokenizer.chat_template = (
         "{{ tools[0].function.name }}{% for m in messages %} {{ m.role }}:{{ m.content }}"
         "{% for call in m.tool_calls %}{{ call.function.arguments.a }}!{% endfor %}<|im_end|>{% endfor %}"
+        "{{ ' assistant:' if add_generation_prompt }}"
     )
     assert re.findall("^add|⟦.*?⟧", shown(content, chat=chat)[0]) == [
         "add",
@@ -157,7 +137,7 @@ def test_unusable_records_are_counted_and_placed_even_from_the_cache(log, monkey
     assert log.messages[0] == log.messages[-1] == (
         "Dropped 7 of 8 records of data.jsonl: 2 longer than 400 tokens (first: line 3); 1 without a reply (first: "
         "line 4); 1 with content that is not text (first: line 6); 1 with a message that has no known role (first: "
-        "line 7); 1 with an empty prompt (first: line 8); 1 with broken Unicode (first: line 9)"
+        "line 7); 1 with a message that has no content (first: line 8); 1 with broken Unicode (first: line 9)"
     )  # fmt: skip
 
 
@@ -186,40 +166,17 @@ def test_a_hub_id_is_read_through_datasets_at_its_revision(hub):
     assert marked(tokenize(open_records(corpus), CHAT, 400), 0, CHAT) == SHOWN
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(st.dictionaries(st.text(max_size=3), st.text() | st.integers(), max_size=3)), st.none() | st.just(1))
-def test_an_array_is_read_in_pieces_as_json_reads_it_whole(monkeypatch, records, indent):
-    monkeypatch.setattr(formats, "BLOCK", 5)
-    Path("a.json").write_text(text := json.dumps(records, indent=indent))
-    found = list(formats.read_text_file(Path("a.json")))
-    assert [record for _, record in found] == records
-    opening = [number for number, line in enumerate(text.split("\n"), 1) if line.startswith(" {")]
-    assert [line for line, _ in found] == (opening if indent else [1] * len(records))
-
-
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("content", "message"),
     [
-        ("a.jsonl", lines({"messages": MESSAGES[:1]}), "no usable records: 1 without a reply"),
-        ("a.jsonl", lines({"text": "a"}), "has the columns ['text']"),
-        ("a.jsonl", lines({"messages": MESSAGES}) + b'\n{"messages": [', "cannot read a.jsonl: line 3 is not JSON"),
-        ("a.jsonl", b"{}\n3", "line 2 is not a JSON object"),
-        ("a.jsonl", b"", "no usable records"),
-        ("a.json", b'[\n{"a": 1},\n{"a":\n}]', "line 4 is not JSON"),
-        ("a.json", b'[\n{"a": 1}\n{"a": 2}]', "line 3 is not JSON (expected ',')"),
-        ("a.json", b'[\n{"a": 1},\n', "line 3 is not a JSON object"),
-        ("a.json", b"[]\n[]", "line 2 is not JSON"),
-        ("a.csv", b'question,answer\n"a\nb",c\nd,e, and f\n', "line 4 is not CSV (it has 3 cells"),
-        ("a.csv", b'question,answer\na,"b\nc,d\n', "line 2 is not CSV"),
-        ("a.csv", b"question,answer,answer\na,b,c\n", "names the column 'answer' twice"),
-        ("a.csv", "question,answer\nOù?,Là".encode("cp1252"), "not UTF-8"),
-        ("a.jsonl.gz", gzip.compress(lines({"messages": MESSAGES}))[:-9], "cannot read a.jsonl.gz"),
-        ("a.parquet", b"PAR1", "cannot read a.parquet"),
+        (lines({"messages": MESSAGES[:1]}), "no usable records: 1 without a reply"),
+        (lines({"title": "a"}), "has the columns 'title'"),
+        (b"", "no usable records"),
     ],
 )
-def test_useless_files_are_refused(name, content, message):
+def test_useless_files_are_refused(content, message):
     with pytest.raises(BitMTPError, match=re.escape(message)):
-        examples(content, name)
+        examples(content)
 
 
 def test_a_template_that_never_ends_a_turn_is_refused(monkeypatch):

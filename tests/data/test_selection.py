@@ -77,7 +77,8 @@ def test_a_validation_file_is_read_whole_and_checked_against_the_training_data(l
 @pytest.fixture
 def two_workers_or_a_failure(monkeypatch):
     monkeypatch.setattr(tokenising, "BATCH", 3)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr("joblib.cpu_count", lambda: 2)
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.2)  # a busy worker's time to finish
     earlier = [signal.signal(signal.SIGALRM, lambda *_: pytest.fail("it hangs")), signal.getsignal(signal.SIGTERM)]
     signal.alarm(20)
     yield

@@ -1,9 +1,14 @@
+import random
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bitmtp.engine.output import Transcript
 from bitmtp.engine.state import Outcome
+from bitmtp.models.chat import Chat
 from tests.helpers import small_chat
+from tests.templates import LAYOUTS, real_chat
 
 CHAT = small_chat()
 LETTERS = "ab é猫"  # some take several tokens
@@ -27,3 +32,54 @@ def test_the_earliest_end_wins_however_passes_group_the_tokens(text, stops, data
     assert "".join(pieces) == out.text == CHAT.decode(kept)[: min(stop_at, default=None)]
     assert out.finish_reason == ("length" if ends and not stop_at else "stop")
     assert out.decoded == len(kept) + (not ends)
+
+
+def streamed(chat, tokens, stops=(), prompt="How", **options):
+    transcript = Transcript(chat, stops, len(tokens), prompt_ids=chat.encode(prompt), **options)
+    out, pieces = transcript.generation, []
+    for token in tokens:
+        pieces += [] if out.finish_reason else [transcript.extend(Outcome(1, 0, 0, [token]))]
+    assert "".join(pieces) == out.text
+    return out
+
+
+@pytest.mark.parametrize("prompt", ["def f():\n", "How", "<s>"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_streamed_text_is_the_decoding_of_transformers_whatever_the_bytes(layout, prompt):
+    chat, rng = real_chat("qwen3", layout), random.Random(layout + prompt)
+    size, opening = len(chat.tokenizer), chat.encode(prompt)
+    texts = [chat.encode(text)[layout != "bytes" :] for text in ("猫", "🙂", "\n", "  ", "\ufffd", "a<s>")]
+    for _ in range(300):
+        runs = [rng.choice([rng.choice(texts), [rng.randrange(256)], [rng.randrange(size + 20)]]) for _ in range(5)]
+        tokens = [token for run in runs for token in run if token not in chat.eos_ids]
+        before, whole = (chat.tokenizer.decode(ids, skip_special_tokens=True) for ids in (opening, opening + tokens))
+        out = streamed(chat, tokens, rng.choice([[], ["never said"]]), prompt)
+        assert out.text == "".join(out.pieces) == whole[len(before) :]
+
+
+@pytest.mark.parametrize("layout", ["bytes", "metaspace"])
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [
+        ("<|im_start|>", "A 猫\n"),
+        ("\n<|im_start|>user", "A 猫"),
+        ("<|im_start|>system", "A 猫\nuser\nMore"),
+        ("\n", "A 猫"),
+        ("im_start", "A 猫\nuser\nMore"),
+    ],
+)
+def test_a_stop_string_may_hold_special_and_byte_tokens(layout, stop, text):
+    chat = real_chat("qwen3", layout)
+    out = streamed(chat, chat.encode("<s>A 猫\n<|im_start|>user\nMore"), [stop])
+    assert (out.text, out.finish_reason) == (text, "length" if text.endswith("More") else "stop")
+
+
+@pytest.mark.parametrize("opened", [False, True])
+def test_reasoning_is_told_from_the_answer_and_may_be_spared_stop_strings(opened):
+    chat = real_chat("qwen3")
+    chat.tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    chat, prompt = Chat(chat.tokenizer), "How" + "<think>\n" * opened
+    tokens = chat.encode("<think>\n" * (not opened) + "Hmm Q: so\n</think>\n\nTwo Q: more")
+    spared, cut = (streamed(chat, tokens, [" Q:"], prompt, stop_in_reasoning=stops) for stops in (False, True))
+    assert (spared.reasoning, spared.answer, spared.finish_reason) == ("Hmm Q: so", "Two", "stop")
+    assert (cut.reasoning, cut.answer) == ("Hmm", "")

@@ -19,7 +19,7 @@ from bitmtp.kernels.reference import pair_chances
 from bitmtp.training import drafter
 from bitmtp.training.checkpoints import read_progress
 from tests.checkpoints import network, save
-from tests.helpers import DRAFTER, questions, quick, relative_error, train, write_records
+from tests.helpers import DRAFTER, labelled, questions, quick, relative_error, train, write_records
 from tests.training.hooks import adding
 from tests.training.processes import SIX_STEPS, interrupted, same_weights
 
@@ -91,7 +91,7 @@ def test_the_gradient_is_that_of_plain_cross_entropy(drafter_run, monkeypatch):
         [*asked, {"role": "assistant", "content": story.solution}]
         for asked, story in zip(questions(2), stories("test"), strict=False)
     )
-    batch = blocks_of([module.chat.encode_conversation(messages)[0][:-1] for messages in answered], 9)
+    batch = blocks_of([labelled(module.chat, messages)[0] for messages in answered], 9)
     losses, weights, statistics, drafts, found, _ = module._losses(batch)
     text = module.frozen(batch.text)
     top = text.of(batch.replies).logits()[batch.twins.flatten()].topk(4)

@@ -26,7 +26,7 @@ from bitmtp.training.network import block_mask, dense_mask
 from bitmtp.training.plan import make_plan
 from bitmtp.training.qat import QATModule
 from bitmtp.training.start import from_checkpoint, from_scratch
-from tests.helpers import DEVICE, DEVICES, ON_GPU, relative_error, train_settings
+from tests.helpers import DEVICE, DEVICES, ON_GPU, labelled, relative_error, train_settings
 from tests.training.simple import Simple
 
 BITNET = "model.shape.model_type=bitnet", "+model.shape.hidden_act=relu2", "model.quantization.rule=absmean"
@@ -67,9 +67,9 @@ def some_examples(start, count):
     """Ids, the length of the prompt, and anchors, of which the last has its block cut short."""
     for story in stories("test")[:count]:
         messages = [{"role": "user", "content": story.question}, {"role": "assistant", "content": story.solution}]
-        ids, in_reply = start.chat.encode_conversation(messages)
+        ids, in_reply = labelled(start.chat, messages)
         prompt = in_reply.index(True)
-        yield ids[:-1], prompt, [prompt - 1, prompt + 4, len(ids) - 6] if start.drafting else []
+        yield ids, prompt, [prompt - 1, prompt + 4, len(ids) - 5] if start.drafting else []
 
 
 def step_data(module, examples):

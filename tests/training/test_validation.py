@@ -16,7 +16,7 @@ from bitmtp.data.stories import stories
 from bitmtp.files import read_json
 from bitmtp.training.checkpoints import read_progress
 from tests.checkpoints import network, save
-from tests.helpers import logged, questions, quick, train_settings, write_records
+from tests.helpers import labelled, logged, questions, quick, train_settings, write_records
 from tests.training.hooks import OddState, Signal, adding
 from tests.training.processes import same_weights
 
@@ -50,9 +50,7 @@ def test_validating_does_not_change_what_is_learned():
 def reply_logits(folder, count):
     model, chat = AutoModelForCausalLM.from_pretrained(folder), Engine.from_pretrained(folder).chat
     for asked, story in zip(questions(count), stories("test"), strict=False):
-        ids, in_reply = map(
-            torch.tensor, chat.encode_conversation([*asked, {"role": "assistant", "content": story.solution}])
-        )
+        ids, in_reply = map(torch.tensor, labelled(chat, [*asked, {"role": "assistant", "content": story.solution}]))
         yield model(ids[None, :-1]).logits[0, in_reply[1:]], ids[in_reply]
 
 
