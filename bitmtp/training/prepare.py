@@ -24,7 +24,7 @@ from bitmtp.models.checkpoint import Checkpoint
 from bitmtp.models.source import MODEL_FOLDER, locate
 from bitmtp.training.checkpoints import read_progress
 from bitmtp.training.objective import objective_class
-from bitmtp.training.resources import require_disk, require_memory
+from bitmtp.training.resources import require_compiler, require_disk, require_memory
 from bitmtp.training.runs import RECORD, Inputs, UnfinishedRun
 from bitmtp.training.settings import Schedule, TrainSettings
 from bitmtp.training.start import Start, from_checkpoint, from_scratch, random_architecture
@@ -139,6 +139,7 @@ def _open_model(settings: TrainSettings, pinned: Inputs, device: torch.device, r
     else:
         architecture = random_architecture(model, settings.objective)
     if not settings.dry_run:
+        require_compiler(settings, architecture, device)
         require_memory(settings, architecture, device, ranks)
         require_disk(settings, architecture)
     if not source:
