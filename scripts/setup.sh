@@ -24,14 +24,3 @@ if [[ $wanted != "$(cat "$VIRTUAL_ENV/bitmtp-installed" 2> /dev/null)" ]]; then
   python -m pip install -q -e ".[dev]"
   echo "$wanted" > "$VIRTUAL_ENV/bitmtp-installed"
 fi
-
-# bubblewrap confines generated code. Either way of fetching it into the environment works without root.
-fetch_bubblewrap() (
-  cd "$VIRTUAL_ENV"
-  if command -v micromamba > /dev/null; then
-    micromamba create -q -y -p "$PWD/bubblewrap" -c conda-forge bubblewrap && ln -sf "$PWD/bubblewrap/bin/bwrap" bin
-  else
-    apt-get download -qq bubblewrap && dpkg -x bubblewrap_*.deb bubblewrap && ln -sf "$PWD/bubblewrap/usr/bin/bwrap" bin
-  fi
-)
-command -v bwrap > /dev/null || fetch_bubblewrap || echo "To score the code tasks, install bubblewrap."

@@ -4,8 +4,9 @@ from typing import Any
 
 from bitmtp.cli.command import run_command
 from bitmtp.cli.models import choose_model, load_engine, open_checkpoint
-from bitmtp.errors import BitMTPError
-from bitmtp.evaluation.results import check_out, claimed
+from bitmtp.cli.sweeps import current_sweep
+from bitmtp.errors import AlreadyDone, BitMTPError
+from bitmtp.evaluation.results import RESULTS, check_out, check_still_current, claimed
 from bitmtp.evaluation.sandbox import NoSandbox
 from bitmtp.evaluation.settings import EvalSettings
 from bitmtp.evaluation.task import build_task
@@ -14,18 +15,24 @@ from bitmtp.tracking import wandb_run
 
 def run(settings: EvalSettings) -> None:
     out = settings.out
-    check_out(out)
+    finished_job = current_sweep() and (out / RESULTS).is_file()
+    if not finished_job:
+        check_out(out)
     path, announcement = choose_model(settings.model)
     print(announcement, flush=True)
     checkpoint = open_checkpoint(path, settings.model)
     from bitmtp.evaluation.answers import Answerer
-    from bitmtp.evaluation.conditions import describe
+    from bitmtp.evaluation.conditions import describe_inputs, describe_run
     from bitmtp.evaluation.evaluate import generate, score, summary
 
     task = build_task(settings.task | ({"max_new_tokens": settings.max_new_tokens} if settings.max_new_tokens else {}))
     items, obstacle = task.items(settings.limit, settings.data_dir), None
     if not items:
         raise BitMTPError(f"{task.name} has no items")
+    inputs = describe_inputs(checkpoint, task, items, settings)
+    if finished_job:
+        check_still_current(out, inputs)
+        raise AlreadyDone(out)
     try:
         if settings.score:
             task.check_scorer()
@@ -38,7 +45,7 @@ def run(settings: EvalSettings) -> None:
     if answerer.cut_prompts:
         print(f"{answerer.cut_prompts} of {len(items)} prompts are cut to {task.cut_prompts_to} tokens")
 
-    conditions = describe(checkpoint, answerer, settings)
+    conditions = inputs | describe_run(checkpoint, answerer, settings)
     with claimed(out, conditions), wandb_run(settings.logger, out, "eval", conditions) as tracker:
         try:
             generate(answerer, out)

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from bitmtp.cli.arguments import user_path
 from bitmtp.cli.errors import plain_errors
 from bitmtp.errors import BitMTPError
 from bitmtp.files import read_json, require_unused, staged, write_json
@@ -57,8 +58,8 @@ def _holds_a_report(folder: Path) -> bool:
 
 def main() -> None:
     parser = ArgumentParser(description="Report every evaluation under a folder beside plain decoding.")
-    parser.add_argument("sweep", type=Path)
-    parser.add_argument("--out", type=Path, help="where to write; the default is SWEEP/report")
+    parser.add_argument("sweep", type=user_path)
+    parser.add_argument("--out", type=user_path, help="where to write; the default is SWEEP/report")
     wandb = parser.add_mutually_exclusive_group()
     wandb.add_argument("--upload", action="store_true", help="publish to W&B, sample generations included")
     wandb.add_argument("--no-wandb", action="store_true", help="leave out the offline W&B run and report")

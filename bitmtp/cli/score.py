@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from bitmtp.cli.arguments import user_path
 from bitmtp.cli.command import quieten_libraries
 from bitmtp.cli.errors import plain_errors
 from bitmtp.errors import BitMTPError
@@ -19,7 +20,7 @@ from bitmtp.files import locked
 
 def outside_code(conditions: dict[str, Any]) -> Iterator[str]:
     """What building this task would run, beyond BitMTP's and lm-eval's own code. lm-eval's task files can import."""
-    configs = (yaml.safe_load(file.read_text()) for file in (files("bitmtp.configs") / "task").iterdir())
+    configs = (yaml.safe_load(file.read_text("utf-8")) for file in (files("bitmtp.configs") / "task").iterdir())
     if conditions["task_kind"] not in [config["kind"] for config in configs if "kind" in config]:
         yield conditions["task_kind"]
     if folder := conditions["protocol"].get("include_path"):
@@ -46,8 +47,8 @@ def score_folder(folder: Path, data_dir: Path | None, trusted: Sequence[str]) ->
 
 def main() -> None:
     parser = ArgumentParser(description="Score every evaluation under a folder that has no results yet.")
-    parser.add_argument("folder", type=Path, help="an evaluation or a sweep")
-    parser.add_argument("--data-dir", type=Path, help="local copies of the tasks' files")
+    parser.add_argument("folder", type=user_path, help="an evaluation or a sweep")
+    parser.add_argument("--data-dir", type=user_path, help="local copies of the tasks' files")
     parser.add_argument(
         "--trust", action="append", default=[], metavar="NAME", help="a task class, folder or file of your own"
     )

@@ -69,7 +69,7 @@ class JobFailed(Exception):
     def with_the_others(self) -> str:
         jobs: dict[str, list[str]] = {}
         for note in sorted(Path(self.args[0]).glob("*.failed"), key=lambda note: (len(note.name), note)):
-            jobs.setdefault(note.read_text().strip(), []).append(note.stem)
+            jobs.setdefault(note.read_text("utf-8").strip(), []).append(note.stem)
         return "; ".join(f"job {', '.join(numbers)}: {cause}" for cause, numbers in jobs.items())
 
 
@@ -83,7 +83,7 @@ def sweep_job(sweep: Sweep) -> Iterator[None]:
     except AlreadyDone:
         print(f"Job {number} had already finished")
     except Exception as error:
-        note.write_text(one_line(error) + "\n")
+        note.write_text(one_line(error) + "\n", "utf-8")
         if isinstance(error, BAD_INPUT):
             raise JobFailed(str(sweep.folder)) from error
         raise

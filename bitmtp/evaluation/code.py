@@ -3,13 +3,14 @@
 import hashlib
 import inspect
 import json
-import os
 import pickle
+import secrets
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
+import joblib
 import psutil
 from evalplus.data.humaneval import _ready_human_eval_plus_path
 from evalplus.data.mbpp import _ready_mbpp_plus_path, mbpp_deserialize_inputs
@@ -22,7 +23,7 @@ from bitmtp.errors import BitMTPError, one_line
 from bitmtp.evaluation import code_worker
 from bitmtp.evaluation.programs import extract_program
 from bitmtp.evaluation.sandbox import NoSandbox, Sandbox
-from bitmtp.evaluation.task import Item, Sample, Scores, Task, local_file, read_records
+from bitmtp.evaluation.task import Item, Sample, Scores, Task, answer_of, local_file, read_records
 
 PACKAGES = ("evalplus", "numpy", "psutil")
 SECONDS = 300  # for a problem, past EvalPlus's own minute for each of its two sets of tests
@@ -50,21 +51,27 @@ class CodeTask(Task):
         problems = (read_records(local_file(data_dir, self.file), KEYS) if data_dir else self._download())[:limit]
         return [Item(self._prompt(p), p["canonical_solution"], self.stop, document=p) for p in problems]
 
+    @property
+    def file_names(self) -> list[str]:
+        return [self.file]
+
     def check_scorer(self) -> None:
         try:
             if (verdict := self._check(PROBE, str(PROBE["canonical_solution"]))) != "pass":
                 raise BitMTPError(f"a correct solution got the verdict {verdict}")
         except BitMTPError as error:
             raise NoSandbox(
-                f"generated code cannot be run safely here ({error}). Install bubblewrap 0.7 or later and allow user "
-                "namespaces, or copy the results to a machine that has them; then run bitmtp-score on the folder"
+                f"generated code cannot be run safely here ({error}). That needs Linux 5.13 or later with Landlock "
+                "enabled, and libseccomp. Copy the results to such a machine, and run bitmtp-score on the folder"
             ) from error
 
     def score(self, items: list[Item], samples: list[Sample]) -> Scores:
         problems = [item.document for item in items]
-        programs = [self._program(problem, sample["text"]) for problem, sample in zip(problems, samples, strict=True)]
+        programs = [
+            self._program(problem, answer_of(sample)) for problem, sample in zip(problems, samples, strict=True)
+        ]
         room = psutil.virtual_memory().available // self._memory_bytes  # so that all may reach their limit at once
-        pool = ThreadPoolExecutor(max(min(len(os.sched_getaffinity(0)), room), 1))
+        pool = ThreadPoolExecutor(max(min(joblib.cpu_count(), room), 1))
         try:
             checks = pool.map(self._check_once, problems, programs)
             verdicts = list(tqdm(checks, f"{self.name}, scoring", len(items), leave=False, mininterval=1))
@@ -98,7 +105,8 @@ class CodeTask(Task):
         return [{"role": "user", "content": f"{self.instruction}\n\n```python\n{problem['prompt'].strip()}\n```"}]
 
     def _program(self, problem: dict[str, Any], reply: str) -> str:
-        return problem["prompt"] + reply if self.instruction is None else extract_program(reply, problem["entry_point"])
+        opening = "" if self.instruction else f"```python\n{problem['prompt']}"  # the reply continues the prompt's code
+        return extract_program(opening + reply, problem["entry_point"])
 
     def _with_inputs(self, problem: dict[str, Any]) -> dict[str, Any]:
         """JSON cannot hold MBPP's tuples, sets and complex numbers."""
@@ -113,11 +121,12 @@ class CodeTask(Task):
         return VERDICTS_SO_FAR[key]
 
     def _check(self, problem: dict[str, Any], program: str) -> str:
-        status, complaint = Sandbox(PACKAGES, self._memory_bytes, SECONDS).run(
-            inspect.getsource(code_worker),
-            pickle.dumps((self.dataset, problem, program, self.min_time_limit)),
-            {"EVALPLUS_MAX_MEMORY_BYTES": str(self._memory_bytes)},
+        token = secrets.token_hex()
+        status, errors = Sandbox(PACKAGES, self._memory_bytes, SECONDS).run(
+            inspect.getsource(code_worker), pickle.dumps((token, self.dataset, problem, program, self.min_time_limit))
         )
-        if status == 1:  # from bubblewrap or the reference solution, so no fault of this one
-            raise BitMTPError(f"checking {problem.get('task_id', 'a solution')} failed: {complaint}")
-        return code_worker.VERDICTS.get(status or 0, "killed")
+        verdict = code_worker.read_verdict(errors, token)
+        if verdict is None:  # the sandbox or the reference solution failed, so it is no fault of this one
+            cause = errors.strip().rpartition("\n")[2] or "it was killed"
+            raise BitMTPError(f"checking {problem.get('task_id', 'a solution')} failed: {cause}")
+        return "killed" if status is None else verdict

@@ -1,57 +1,73 @@
 """What an evaluation records about how it ran. A run resumes only under the same conditions."""
 
 import hashlib
-from importlib.metadata import distributions
-from itertools import islice
 from typing import Any
 
 from bitmtp.devices import describe_device
+from bitmtp.engine.sampling import Sampling
 from bitmtp.evaluation.answers import Answerer
+from bitmtp.evaluation.published import altered_files
+from bitmtp.evaluation.results import PROMPT_VERSION, installed_versions
 from bitmtp.evaluation.settings import EvalSettings
-from bitmtp.evaluation.task import hash_items
+from bitmtp.evaluation.task import Item, Task, hash_items, one_or_all
 from bitmtp.files import hash_files
 from bitmtp.models.checkpoint import Checkpoint
-from bitmtp.models.source import Source
-
-PACKAGES = ("bitmtp", "torch", "triton", "transformers", "lm-eval", "evalplus", "math-verify")
+from bitmtp.models.source import DEFINING_FILES
 
 
-def describe(checkpoint: Checkpoint, answerer: Answerer, settings: EvalSettings) -> dict[str, Any]:
-    engine, task, source = answerer.engine, answerer.task, checkpoint.source
-    model, config = engine.model, engine.model.architecture.config
-    drawing = settings.temperature or any(item.sampling.temperature for item in answerer.items)
-    template = str(engine.chat.tokenizer.chat_template).encode()
+def describe_inputs(checkpoint: Checkpoint, task: Task, items: list[Item], settings: EvalSettings) -> dict[str, Any]:
+    """What is known before the engine is loaded. A training run rewrites its folder, so a path identifies no model."""
+    source, model = checkpoint.source, checkpoint.model
+    files = sorted({file for pattern in DEFINING_FILES for file in source.folder.glob(pattern)})
     return {
         "task": task.name,
-        "decode": answerer.mode.name,
-        "n": len(answerer.items),
+        "n": sum(item.repeat == 0 for item in items),
+        "samples": len(items),
         "limit": settings.limit,
         "model": source.name,
-        "revision": source.revision,
-        "weights_hash": _hash_weights(source),
-        "stage": _stage(checkpoint),
-        "shape": f"{config.model_type}, {config.num_hidden_layers} layers of {config.hidden_size}",
-        "origin": model.origin and model.origin.model_dump(),
+        "weights_hash": hash_files(file for file in files if file.suffix == ".safetensors"),
+        "config_hash": hash_files(file for file in files if file.suffix != ".safetensors"),
         "quantization": model.quantization and model.quantization.model_dump(),
-        "drafting": model.drafting and model.drafting.model_dump(),
-        "chat_template_hash": hashlib.sha256(template).hexdigest(),
-        "mode": answerer.mode.model_dump(),
+        "prompt_version": PROMPT_VERSION,
         "task_kind": settings.task["kind"],
         "protocol": task.model_dump(),
-        "sampling": settings.sampling.model_dump() | {"seed": settings.seed} if drawing else None,
-        "data_hash": hash_items(answerer.items),
-        "cut_prompts": answerer.cut_prompts,
-        "batch_size": settings.batch_size,
-        "hardware": describe_device(engine.device),
-        "dtype": engine.dtype,
-        "runtime": settings.runtime.model_dump(),
-        "versions": {name: found.version for name in PACKAGES for found in islice(distributions(name=name), 1)},
+        "resolved": task.resolved(items),
+        "sampling": _sampling(items, settings),
+        "data_hash": hash_items(items),
+        "requested": settings.model_dump(include={"decode", "batch_size", "dtype", "runtime"}),
     }
 
 
-def _hash_weights(source: Source) -> str:
-    """A training run rewrites its model folder, so a path does not identify a model."""
-    return hash_files(sorted(source.folder.glob("*.safetensors")))
+def describe_run(checkpoint: Checkpoint, answerer: Answerer, settings: EvalSettings) -> dict[str, Any]:
+    engine = answerer.engine
+    model, config = engine.model, engine.model.architecture.config
+    template = str(engine.chat.tokenizer.chat_template).encode()
+    return {
+        "decode": answerer.mode.name,
+        "revision": checkpoint.source.revision,
+        "stage": _stage(checkpoint),
+        "shape": f"{config.model_type}, {config.num_hidden_layers} layers of {config.hidden_size}",
+        "origin": model.origin and model.origin.model_dump(),
+        "drafting": model.drafting and model.drafting.model_dump(),
+        "chat_template_hash": hashlib.sha256(template).hexdigest(),
+        "mode": answerer.mode.model_dump(),
+        "altered_files": altered_files(answerer.task, settings.data_dir),
+        "cut_prompts": answerer.cut_prompts,
+        "batch_size": answerer.batch_size,
+        "hardware": describe_device(engine.device),
+        "dtype": engine.dtype,
+        "runtime": engine.runtime.model_dump(),
+        "versions": installed_versions(),
+    }
+
+
+def _sampling(items: list[Item], settings: EvalSettings) -> dict[str, Any] | None:
+    """The user's if they set a temperature, else the task's own. None if nothing is drawn at random."""
+    used = [settings.sampling if settings.temperature else item.sampling for item in items if not item.likelihoods]
+    if not any(sampling.temperature for sampling in used):
+        return None
+    values = {key: one_or_all(getattr(sampling, key) for sampling in used) for key in Sampling.model_fields}
+    return values | {"seed": settings.seed}
 
 
 def _stage(checkpoint: Checkpoint) -> str | None:

@@ -1,10 +1,10 @@
 """Scoring the embedded word problems."""
 
-import re
 from functools import partial
 from pathlib import Path
 
 from bitmtp.data.stories import stories
+from bitmtp.evaluation.numbers import last_number
 from bitmtp.evaluation.task import Item, Task
 
 
@@ -18,4 +18,4 @@ class EmbeddedTask(Task):
 
 def _score(answer: int, reply: str) -> float:
     """The reply's last number is its answer."""
-    return float(re.findall(r"-?\d+(?:\.\d+)?", reply)[-1:] == [str(answer)])
+    return float(last_number(reply) == answer)

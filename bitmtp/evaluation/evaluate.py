@@ -10,13 +10,17 @@ from bitmtp.errors import BitMTPError
 from bitmtp.evaluation.results import (
     CONDITIONS,
     RESULTS,
+    SCORING_VERSION,
     append_samples,
+    installed_versions,
     is_lossy,
+    is_outdated,
     read_record,
     read_samples,
+    why_partial,
     write_samples,
 )
-from bitmtp.evaluation.speed import measure_speed
+from bitmtp.evaluation.speed import count_capped, measure_speed
 from bitmtp.evaluation.task import Item, Task, hash_items
 from bitmtp.files import write_json
 
@@ -48,7 +52,17 @@ def score(task: Task, items: list[Item], folder: Path) -> dict[str, Any]:
         raise BitMTPError(f"{folder} has {len(samples)} of {len(items)} samples; repeat its command to finish it")
     scores = task.score(items, samples)
     write_samples(folder, [sample | added for sample, added in zip(samples, scores.of_items, strict=True)])
-    figures = {"score": scores.score, "percent": scores.percent, **measure_speed(samples), "metrics": scores.metrics}
+    figures = {
+        "score": scores.score,
+        "percent": scores.percent,
+        "lenient_score": scores.lenient_score,
+        "partial": why_partial(conditions) or None,
+        "capped": count_capped(samples),
+        **measure_speed(samples),
+        "metrics": scores.metrics,
+        "scoring_version": SCORING_VERSION,
+        "scored_with": installed_versions(),
+    }
     write_json(folder / RESULTS, conditions | figures)
     return conditions | figures
 
@@ -56,9 +70,17 @@ def score(task: Task, items: list[Item], folder: Path) -> dict[str, Any]:
 def summary(results: dict[str, Any], folder: Path) -> str:
     lossy = " (lossy)" if is_lossy(results) else ""
     line = f"{results['task']}, {results['decode']}{lossy}: score {results['score']:.1f} on {results['n']} items"
+    if partial := why_partial(results):
+        line += f" (partial: {partial})"
+    if results.get("lenient_score") is not None:
+        line += f", {results['lenient_score']:.1f} marked leniently"
     if results["tokens"]:
         batch = f" at batch {results['batch_size']}" if results["batch_size"] > 1 else ""
         line += f", {results['tokens_per_second']:,.0f} tok/s{batch}, {results['tokens_per_pass']:.2f} tokens a pass"
     if results.get("looping"):
         line += f", {results['looping']} of the replies looping"
+    if results.get("capped"):
+        line += f", {results['capped']} of the replies cut by the cap"
+    if is_outdated(results):
+        line += ", with an earlier version's prompts or scoring"
     return f"{line}. Results are in {folder}"

@@ -12,6 +12,7 @@ from typing import Any
 import lm_eval.tasks
 import numpy as np
 from datasets import Dataset, DatasetDict
+from lm_eval.api.instance import Instance
 from lm_eval.api.metrics import mean
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
@@ -20,7 +21,7 @@ from pydantic import NonNegativeInt
 from bitmtp.errors import BitMTPError, briefly
 from bitmtp.evaluation.adapter import read_generation_settings
 from bitmtp.evaluation.replay import Headline, Source, replay
-from bitmtp.evaluation.task import Item, Sample, Scores, Task, local_file, read_records
+from bitmtp.evaluation.task import Item, Sample, Scores, Task, local_file, one_or_all, read_records
 
 BUILT_IN = Path(lm_eval.tasks.__file__).parent
 
@@ -58,6 +59,16 @@ class HarnessTask(Task):
             raise BitMTPError(f"cannot read {self.name} from {place}{hint} ({cause})") from error
         self._headline(loaded)  # a wrong metric should fail now
         return items
+
+    @property
+    def file_names(self) -> list[str]:
+        return list(self.files.values())
+
+    def resolved(self, items: list[Item]) -> dict[str, Any]:
+        loaded = items[0].source.loaded
+        headline, shots = self._headline(loaded), [task.config.num_fewshot or 0 for task in loaded["tasks"].values()]
+        chosen = {"shots": one_or_all(shots), "metric": headline.metric, "filter": headline.filter}
+        return super().resolved(items) | chosen
 
     def score(self, items: list[Item], samples: list[Sample]) -> Scores:
         _seed_as_lm_eval_does()
@@ -100,7 +111,14 @@ class HarnessTask(Task):
                 fewshot_as_multiturn=self.chat,
                 chat_template=(lambda messages, **_: json.dumps(messages)) if self.chat else None,
             )
-        for _, group in groupby(task.instances, lambda instance: (instance.doc_id, instance.request_type)):
+        for _, of_document in groupby(task.instances, lambda instance: instance.doc_id):
+            asked = self._requests_of(task, of_document, loaded, limit)
+            yield from (item._replace(repeat=repeat) for repeat, item in enumerate(asked))
+
+    def _requests_of(
+        self, task: Any, of_document: Iterator[Instance], loaded: dict[str, Any], limit: int | None
+    ) -> Iterator[Item]:
+        for _, group in groupby(of_document, lambda instance: instance.request_type):
             first, *_ = instances = list(group)
             item = Item(first.args[0], str(task.doc_to_target(first.doc)), [], document=first.doc)
             if first.request_type != "generate_until":

@@ -9,7 +9,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.evaluator import evaluate
 
-from bitmtp.evaluation.task import Item, Sample, Scores
+from bitmtp.evaluation.task import Item, Sample, Scores, answer_of
 
 
 class Source(NamedTuple):
@@ -61,7 +61,7 @@ class _Recording(LM):
         super().__init__()
         self._answers: dict[tuple[Any, ...], list[Any]] = {}
         for item, sample in zip(items, samples, strict=True):
-            answers = sample["likelihoods"] if item.likelihoods else [sample["text"]]
+            answers = sample["likelihoods"] if item.likelihoods else [answer_of(sample)]
             self._answers.setdefault(_key(item.source.instances[0]), []).extend(answers)
 
     def _play(self, requests: list[Instance]) -> list[Any]:

@@ -3,15 +3,21 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.metadata import distributions
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from bitmtp.errors import AlreadyDone, BitMTPError
+from bitmtp.evaluation.published import SIZES
 from bitmtp.evaluation.task import Sample
 from bitmtp.files import check_version, locked, read_json, require_unused, staged, write_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# Raise these when the same item gets another prompt, or the same reply another mark. Reports keep versions apart.
+PROMPT_VERSION, SCORING_VERSION = 2, 2
 CONDITIONS, SAMPLES, RESULTS = "evaluation.json", "samples.jsonl", "results.json"
+PACKAGES = ("bitmtp", "torch", "triton", "transformers", "lm-eval", "evalplus", "math-verify")
 # Version 1 had no evaluation.json, ran greedily at batch 1, and did not record the rest.
 VERSION_1_LACKS = {
     "batch_size": 1,
@@ -20,6 +26,7 @@ VERSION_1_LACKS = {
     "percent": True,
     **dict.fromkeys(["revision", "weights_hash", "stage", "shape", "data_hash", "limit"]),
 }
+VERSION_2_LACKS: dict[str, Any] = {"prompt_version": 1, "config_hash": None, "altered_files": []}
 
 
 def check_out(folder: Path) -> None:
@@ -30,24 +37,45 @@ def check_out(folder: Path) -> None:
         require_unused(folder, CONDITIONS)
 
 
+def check_still_current(folder: Path, inputs: dict[str, Any]) -> None:
+    """A repeated sweep may pass over a finished job only if running it again would measure the same thing."""
+    _require_same(folder, read_record(folder / RESULTS), inputs | {"scoring_version": SCORING_VERSION})
+
+
 @contextmanager
 def claimed(folder: Path, conditions: dict[str, Any]) -> Iterator[None]:
     """Work in the folder, provided that any samples in it were made under these conditions."""
     check_out(folder)
-    conditions = json.loads(json.dumps({"format_version": FORMAT_VERSION, **conditions}))
+    conditions = {"format_version": FORMAT_VERSION, **conditions}
     with locked(folder):
-        held = read_record(folder / CONDITIONS) if read_samples(folder) else conditions
-        if differing := ", ".join(key for key in conditions if held.get(key) != conditions[key]):
-            raise BitMTPError(f"{folder} already holds an evaluation with another {differing}; choose another out=")
+        if read_samples(folder):
+            what_ran = {key: value for key, value in conditions.items() if key != "requested"}
+            _require_same(folder, read_record(folder / CONDITIONS), what_ran)
         write_json(folder / CONDITIONS, conditions)
         yield
+
+
+def _require_same(folder: Path, held: dict[str, Any], wanted: dict[str, Any]) -> None:
+    differing = [key for key, value in json.loads(json.dumps(wanted)).items() if held.get(key) != value]
+    if {"prompt_version", "scoring_version"}.intersection(differing):
+        raise BitMTPError(
+            f"{folder} already holds an evaluation by another version of BitMTP, whose prompts or scoring differ; "
+            "finish it with that version, or choose another out="
+        )
+    if differing:
+        raise BitMTPError(
+            f"{folder} already holds an evaluation with another {', '.join(differing)}; choose another out="
+        )
 
 
 def read_record(path: Path) -> dict[str, Any]:
     """Conditions or results, in today's format."""
     record = read_json(path)
     if record.get("format_version") == 1:
-        record = VERSION_1_LACKS | record | {"format_version": FORMAT_VERSION}
+        record = VERSION_1_LACKS | record | {"format_version": 2}
+    if record.get("format_version") == 2:
+        counted = {"samples": record.get("n")} | ({"scoring_version": 1} if "score" in record else {})
+        record = VERSION_2_LACKS | counted | record | {"format_version": FORMAT_VERSION}
     check_version(record, FORMAT_VERSION, path)
     if "mode" in record:
         record["mode"] = {"source": "masks"} | record["mode"]  # before 0.6, drafts had no other
@@ -56,6 +84,24 @@ def read_record(path: Path) -> dict[str, Any]:
 
 def is_lossy(record: dict[str, Any]) -> bool:
     return record["mode"]["threshold"] is not None
+
+
+def is_outdated(record: dict[str, Any]) -> bool:
+    return record["prompt_version"] < PROMPT_VERSION or record.get("scoring_version", SCORING_VERSION) < SCORING_VERSION
+
+
+def why_partial(record: dict[str, Any]) -> str:
+    """Why its items are not the whole published task; empty if they are."""
+    count, limit, size = record["n"], record["limit"], SIZES.get(record["task"])
+    if limit and limit <= count != size:
+        return f"limit={limit}"
+    if size and count != size:
+        return f"{count:,} items where the task has {size:,}"
+    return ", ".join(f"{name} is not the published file" for name in record["altered_files"])
+
+
+def installed_versions() -> dict[str, str]:
+    return {name: found.version for name in PACKAGES for found in islice(distributions(name=name), 1)}
 
 
 def read_samples(folder: Path) -> list[Sample]:
@@ -71,12 +117,12 @@ def read_samples(folder: Path) -> list[Sample]:
 
 
 def write_samples(folder: Path, samples: list[Sample]) -> None:
-    with staged(folder / SAMPLES) as draft, draft.open("w") as file:
+    with staged(folder / SAMPLES) as draft, draft.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(sample) + "\n" for sample in samples)
 
 
 def append_samples(folder: Path, samples: Iterable[Sample]) -> None:
-    with (folder / SAMPLES).open("a", buffering=1) as file:
+    with (folder / SAMPLES).open("a", buffering=1, encoding="utf-8") as file:
         for sample in samples:
             file.write(json.dumps(sample) + "\n")
 

@@ -1,11 +1,10 @@
-"""Running Python that a model wrote, inside bubblewrap.
+"""Running Python that a model wrote, in one confined process.
 
-It gets no network, no environment, and no files but the interpreter and installed libraries, read-only. It
-can write only to memory that vanishes with it. This stops careless and ordinarily hostile code; the kernel is
-shared, so it does not stop a kernel exploit.
+It gets no network, no environment, no other process, and no files but Python's libraries, read-only, and a small
+scratch folder. This stops careless and ordinarily hostile code; the kernel is shared, so it does not stop a kernel
+exploit.
 """
 
-import shutil
 import subprocess
 import sys
 import time
@@ -13,7 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import NamedTuple
 
 import psutil
@@ -21,13 +20,12 @@ import psutil
 from bitmtp.errors import BitMTPError
 
 SCRATCH_BYTES = 64 << 20
-MOST_PROCESSES = 32
-POLL_SECONDS = 0.1
-SYSTEM_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache", "/proc/meminfo")
-PRELUDE = """import resource
-for limit, value in (resource.RLIMIT_AS, {memory}), (resource.RLIMIT_FSIZE, {file}), (resource.RLIMIT_CORE, 0):
-    resource.setrlimit(limit, (value, value))
-"""
+MAX_FILES = 256  # in the scratch folder, or open at once
+MAX_THREADS = 32
+POLL_SECONDS = 0.02
+SYSTEM_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache")
+CONFINING_PACKAGES = ("landlock", "pyseccomp")
+CONFINE = Path(__file__).with_name("confine.py")  # read as text, since the sandbox does not import BitMTP
 
 
 class NoSandbox(BitMTPError):
@@ -35,55 +33,67 @@ class NoSandbox(BitMTPError):
 
 
 class Ending(NamedTuple):
-    status: int | None  # the exit status; None if it was stopped at a limit
-    complaint: str  # the last line of its standard error
+    status: int | None  # the exit status; None if it broke a limit
+    errors: str  # what it wrote to standard error. That is a pipe, so nothing can be taken back
 
 
 class Sandbox(NamedTuple):
     packages: Sequence[str]  # those that the code may import, and whatever is installed beside them
     memory_bytes: int
-    seconds: float
+    seconds: int
 
-    def run(self, code: str, stdin: bytes, environment: dict[str, str]) -> Ending:
+    def run(self, code: str, stdin: bytes) -> Ending:
+        if sys.platform != "linux":
+            raise NoSandbox("this is not Linux")
         python = str(Path(getattr(sys, "_base_executable", sys.executable)).resolve())
-        sites = sorted({str(Path(str(getattr(find_spec(name), "origin", ""))).parents[1]) for name in self.packages})
-        environment = environment | {
+        sites = list(dict.fromkeys(map(_site_of, [*self.packages, *CONFINING_PACKAGES])))
+        environment = {
             "PYTHONHOME": sys.base_prefix,
             "PYTHONPATH": ":".join(sites),
             "PYTHONHASHSEED": "0",
             "OMP_NUM_THREADS": "1",
         }
-        command = [python, "-S", "-c", PRELUDE.format(memory=self.memory_bytes, file=SCRATCH_BYTES) + code]
-        command = [*_bubblewrap([python, f"{sys.base_prefix}/lib", f"{sys.base_prefix}/lib64", *sites]), *command]
-        with TemporaryFile() as given, TemporaryFile() as errors:
+        command = [python, "-SPB", "-c", self._prelude(sites) + code]
+        with TemporaryDirectory(prefix="bitmtp-") as scratch, TemporaryFile() as given:
             given.write(stdin)
             given.seek(0)
-            process = psutil.Popen(command, stdin=given, stdout=subprocess.DEVNULL, stderr=errors, env=environment)
-            status = self._watch(process)
-            errors.seek(max(errors.seek(0, 2) - 500, 0))
-            return Ending(status, errors.read().decode(errors="replace").strip().rpartition("\n")[2])
+            with subprocess.Popen(
+                command, stdin=given, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, cwd=scratch, env=environment
+            ) as process:
+                try:
+                    status = self._watch(process, Path(scratch))
+                finally:
+                    process.kill()
+                return Ending(status, process.communicate()[1].decode(errors="replace"))
 
-    def _watch(self, process: psutil.Popen) -> int | None:
-        """The kernel limits each process; this limits all of them together."""
+    def _prelude(self, sites: list[str]) -> str:
+        readable = [*SYSTEM_LIBRARIES, f"{sys.base_prefix}/lib", f"{sys.base_prefix}/lib64", *sites]
+        limits = {
+            "AS": self.memory_bytes,
+            "STACK": self.memory_bytes,  # for deep recursion, as in EvalPlus
+            "CPU": self.seconds + 1,
+            "FSIZE": SCRATCH_BYTES,
+            "NOFILE": MAX_FILES,
+            "CORE": 0,
+        }
+        return f"{CONFINE.read_text('utf-8')}\nconfine({readable!r}, {limits!r})\n"
+
+    def _watch(self, process: subprocess.Popen[bytes], scratch: Path) -> int | None:
+        """Keeps the limits that the kernel has no rlimit for."""
         deadline = time.monotonic() + self.seconds
-        while time.monotonic() < deadline:
-            with suppress(psutil.TimeoutExpired):
-                return process.wait(POLL_SECONDS)
-            with suppress(psutil.NoSuchProcess):
-                family = process.children(recursive=True)
-                if len(family) > MOST_PROCESSES or sum(p.memory_info().rss for p in family) > self.memory_bytes:
-                    break
-        process.kill()  # bubblewrap takes its whole process namespace with it
-        process.wait()
+        while time.monotonic() < deadline and psutil.Process(process.pid).num_threads() <= MAX_THREADS:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(POLL_SECONDS)
+            sizes = [file.stat().st_size for file in scratch.iterdir()]  # it can delete none, and make no folder
+            if len(sizes) > MAX_FILES or sum(sizes) > SCRATCH_BYTES:
+                break
+            if process.returncode is not None:
+                return process.returncode
         return None
 
 
-def _bubblewrap(readable: list[str]) -> list[str]:
-    if not (program := shutil.which("bwrap") or shutil.which(f"{sys.prefix}/bin/bwrap")):
-        raise NoSandbox("bubblewrap is not installed")
-    command = [program, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--dev", "/dev"]
-    for scratch in ("/tmp", "/dev/shm"):
-        command += ["--size", str(SCRATCH_BYTES), "--tmpfs", scratch]
-    for path in (*SYSTEM_LIBRARIES, *readable):
-        command += ["--ro-bind-try", path, path]
-    return [*command, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
+def _site_of(package: str) -> str:
+    """The folder that it is installed in."""
+    if not (spec := find_spec(package)) or not spec.origin:
+        raise NoSandbox(f"the package {package} is not installed")
+    return str(Path(spec.origin).parents[1 if spec.submodule_search_locations else 0])

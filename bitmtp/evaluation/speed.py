@@ -16,6 +16,11 @@ def measure_speed(samples: list[Sample]) -> dict[str, Any]:
     return _figures(generated) | {"looping": len(generated) - len(others), "without_loops": _figures(others)}
 
 
+def count_capped(samples: list[Sample]) -> int:
+    """The replies that `max_new_tokens` or the model's context cut short."""
+    return sum(sample.get("finish_reason") == "length" for sample in samples)
+
+
 def _figures(generated: list[Sample]) -> dict[str, Any]:
     if not generated:
         return {"tokens": 0, "tokens_per_second": None, "tokens_per_pass": None}

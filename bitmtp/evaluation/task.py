@@ -30,6 +30,7 @@ class Item(NamedTuple):
     likelihoods: Sequence[tuple[str, ...]] = ()
     max_new_tokens: int = 256  # unless the task sets a cap
     sampling: Sampling = GREEDY  # unless the user sets a temperature
+    repeat: int = 0  # counts on from 0 where a task asks about one document several times
 
 
 class Scores(NamedTuple):
@@ -37,6 +38,7 @@ class Scores(NamedTuple):
     of_items: list[dict[str, Any]]  # to add to each sample: at least its `score`
     metrics: dict[str, Any]  # anything else that the scorer gives
     percent: bool = True
+    lenient_score: float | None = None  # where the protocol's own marking fails right answers
 
 
 class Task(Schema, ABC):
@@ -51,12 +53,36 @@ class Task(Schema, ABC):
     @abstractmethod
     def items(self, limit: int | None, data_dir: Path | None) -> list[Item]: ...
 
+    @property
+    def file_names(self) -> list[str]:
+        """What it reads from `data_dir`."""
+        return []
+
+    def resolved(self, items: list[Item]) -> dict[str, Any]:
+        """The values that its null fields took."""
+        caps = (self.max_new_tokens or item.max_new_tokens for item in items if not item.likelihoods)
+        return {"max_new_tokens": one_or_all(caps)}
+
     def check_scorer(self) -> None:
         """Raise now whatever would stop `score` later."""
 
     def score(self, items: list[Item], samples: list[Sample]) -> Scores:
-        scores = [item.score(sample["text"]) for item, sample in zip(items, samples, strict=True) if item.score]
+        scores = [item.score(answer_of(sample)) for item, sample in zip(items, samples, strict=True) if item.score]
         return Scores(100 * fmean(scores), [{"score": score} for score in scores], {})
+
+
+def answer_of(sample: Sample) -> str:
+    """What a task marks: the reply without its reasoning."""
+    reasoning, end, answer = sample["text"].partition("</think>")
+    if end:
+        return answer.lstrip("\n")
+    return "" if sample.get("opens_in_reasoning") or reasoning.lstrip().startswith("<think>") else reasoning
+
+
+def one_or_all(values: Iterable[Any]) -> Any:
+    """For the record of a setting that the tasks of a group need not share."""
+    distinct = list(dict.fromkeys(values))
+    return distinct if len(distinct) > 1 else next(iter(distinct), None)
 
 
 def build_task(config: dict[str, Any]) -> Task:

@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bitmtp.reporting.estimates import Estimate, mean, rate, share
-from bitmtp.reporting.sweep import Evaluation, Row, read_sweep
+from bitmtp.reporting.sweep import Evaluation, Row, failed_jobs, read_sweep
 
 MEAN = "mean"
 # A speed-up is formed only between rows that agree on these, and within a column, which has one protocol.
 SAME_FOR_SPEED = ("hardware", "dtype", "batch_size", "shape")
 SAME_ARITHMETIC = ("group_size", "embedding", "int8_activations")  # the rule that chose the codes does not matter
-SAME_FOR_OUTPUTS = ("model", "weights_hash", "quantization", "hardware", "dtype")
+SAME_FOR_OUTPUTS = ("model", "weights_hash", "config_hash", "quantization", "hardware", "dtype")
 
 
 class Cell(NamedTuple):
@@ -32,6 +32,7 @@ class Comparison(NamedTuple):
     columns: list[str]  # the tasks, then their mean if there are several
     lines: list[Line]
     refusals: list[str]  # why some rows have no speed-up
+    failures: dict[str, str]  # by job
 
 
 def compare(folder: Path) -> Comparison:
@@ -61,7 +62,7 @@ def compare(folder: Path) -> Comparison:
         if len(tasks) > 1 and len(cells) == len(tasks):
             cells[MEAN] = _mean_cell(row, cells, divisors)
         lines.append(Line(row, baseline, cells))
-    return Comparison(folder.resolve().name, tasks + [MEAN] * (len(tasks) > 1), lines, refusals)
+    return Comparison(folder.resolve().name, tasks + [MEAN] * (len(tasks) > 1), lines, refusals, failed_jobs(folder))
 
 
 def _score(evaluation: Evaluation, seed: int) -> Estimate | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
+from scipy.special import betaincinv
 
 DRAWS = 2000
 
@@ -31,7 +32,9 @@ def share(percent: float, items: int, seed: int) -> Estimate:
     if not 0 <= percent <= 100:
         return Estimate(percent, None)
     hits = percent / 100 * items
-    return Estimate(percent, 100 * np.random.default_rng(seed).beta(hits + 0.5, items - hits + 0.5, DRAWS))
+    # Evenly spaced quantiles make the interval exact. The seed only shuffles them, so that tasks vary independently.
+    quantiles = betaincinv(hits + 0.5, items - hits + 0.5, np.linspace(0, 1, DRAWS))
+    return Estimate(percent, 100 * np.random.default_rng(seed).permutation(quantiles))
 
 
 def rate(amounts: Sequence[float], seconds: Sequence[float], seed: int) -> Estimate:

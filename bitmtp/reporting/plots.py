@@ -22,8 +22,13 @@ MARKERS = "osD^vP"
 def draw(comparison: Comparison) -> dict[str, Figure]:
     """By title. A plot with nothing to show is left out."""
     several = len({line.row.model for line in comparison.lines}) > 1
-    lines = {_plain(line.row.name if several else line.row.mode): line for line in comparison.lines}
     column = comparison.columns[-1]
+
+    def label(line: Line) -> str:
+        mark = " †" if column in line.cells and line.cells[column].partial else ""
+        return _plain(line.row.name if several else line.row.mode) + mark
+
+    lines = {label(line): line for line in comparison.lines}
     figures = {
         "Speed": _speed(lines, column),
         "Quality against speed": _with_legend(_quality, lines, column),

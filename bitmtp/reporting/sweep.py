@@ -8,8 +8,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bitmtp.errors import BitMTPError
-from bitmtp.evaluation.results import CONDITIONS, RESULTS, find_evaluations, is_lossy, read_record, read_samples
-from bitmtp.evaluation.speed import measure_speed
+from bitmtp.evaluation.results import (
+    CONDITIONS,
+    RESULTS,
+    SCORING_VERSION,
+    find_evaluations,
+    is_lossy,
+    read_record,
+    read_samples,
+    why_partial,
+)
+from bitmtp.evaluation.speed import count_capped, measure_speed
 from bitmtp.evaluation.task import Sample
 
 Record = dict[str, Any]
@@ -22,17 +31,14 @@ class Evaluation(NamedTuple):
 
     @property
     def complete(self) -> bool:
-        return len(self.samples) == self.record["n"]
+        return len(self.samples) == self.record["samples"]
 
     @property
     def partial(self) -> str:
         """Why this is not the whole task, if it is not."""
         if not self.complete:
-            return f"unfinished, {len(self.samples)} of {self.record['n']} items"
-        if "score" not in self.record:
-            return "not scored yet"
-        limit = self.record["limit"]
-        return f"limit={limit}" if limit and self.record["n"] >= limit else ""
+            return f"unfinished, {len(self.samples)} of {self.record['samples']} items"
+        return why_partial(self.record) if "score" in self.record else "not scored yet"
 
 
 @dataclass(eq=False)
@@ -51,10 +57,12 @@ def read_sweep(folder: Path) -> tuple[list[Row], list[str]]:
     """Its rows and columns. Labels name whatever differs, so that unlike things never share a cell."""
     evaluations = [_read(path) for path in find_evaluations(folder)]
     records = [evaluation.record for evaluation in evaluations]
-    models = _labelled(records, _model_name, lambda r: {"weights": (r["weights_hash"] or "")[:6] or r["model"]})
+    models = _labelled(records, _model_name, _model_files)
     modes = _labelled(records, _mode_name, lambda r: r["mode"])
     setups = _labelled(records, lambda r: "", _setup)
-    columns = _labelled(records, lambda r: r["task"], _protocol)
+    versions = _labelled(records, lambda r: "", _versions)  # across tasks too, since a mean takes them together
+    tasks = _labelled(records, lambda r: r["task"], _protocol)
+    columns = [task + version for task, version in zip(tasks, versions, strict=True)]
     rows: dict[tuple[str, str], Row] = {}
     repeats = Counter[tuple[str, ...]]()
     for evaluation, model, mode, setup, column in zip(evaluations, models, modes, setups, columns, strict=True):
@@ -67,6 +75,12 @@ def read_sweep(folder: Path) -> tuple[list[Row], list[str]]:
     return ordered, list(dict.fromkeys(columns))
 
 
+def failed_jobs(folder: Path) -> dict[str, str]:
+    """The cause for each job of a sweep that failed and has no results since."""
+    notes = [note for note in sorted(folder.rglob("[0-9]*.failed")) if not (note.with_suffix("") / RESULTS).exists()]
+    return {str(note.relative_to(folder).with_suffix("")): note.read_text("utf-8").strip() for note in notes}
+
+
 def _read(folder: Path) -> Evaluation:
     samples = read_samples(folder)
     try:
@@ -74,16 +88,21 @@ def _read(folder: Path) -> Evaluation:
             record = read_record(folder / RESULTS)
         else:
             record = read_record(folder / CONDITIONS) | measure_speed(samples)
-        _model_name(record), _mode_name(record), _setup(record), _protocol(record)  # fails here, by its folder
+        for describe in (_model_name, _model_files, _mode_name, _setup, _protocol, _versions, why_partial):
+            describe(record)  # fails here, by its folder
     except (KeyError, TypeError) as error:
         raise BitMTPError(f"the evaluation in {folder} is damaged: it lacks {error}") from error
-    return Evaluation(record, samples)
+    return Evaluation({"capped": count_capped(samples)} | record, samples)
 
 
 def _model_name(record: Record) -> str:
     stage = f"D{record['drafting']['block_size']}" if record["drafting"] else STAGES.get(record["stage"])
     name = "/".join(record["model"].removesuffix("/").removesuffix("/model").split("/")[-2:])
     return f"{name} ({stage})" if stage else name
+
+
+def _model_files(record: Record) -> Record:
+    return {"weights": (record["weights_hash"] or "")[:6] or record["model"], "config": _short(record["config_hash"])}
 
 
 def _mode_name(record: Record) -> str:
@@ -96,7 +115,16 @@ def _setup(record: Record) -> Record:
 
 
 def _protocol(record: Record) -> Record:
-    return record["protocol"] | (record["sampling"] or {}) | {"n": record["n"], "data": (record["data_hash"] or "")[:6]}
+    asked = record["protocol"] | (record["sampling"] or {}) | {"thinking": record.get("thinking")}
+    return asked | {"n": record["n"], "data": _short(record["data_hash"])}
+
+
+def _versions(record: Record) -> Record:
+    return {"prompts": record["prompt_version"], "scoring": record.get("scoring_version", SCORING_VERSION)}
+
+
+def _short(digest: str | None) -> str | None:
+    return digest and digest[:6]
 
 
 def _labelled(records: list[Record], name: Callable[[Record], str], details: Callable[[Record], Record]) -> list[str]:
@@ -118,6 +146,6 @@ def _differing(group: list[Record]) -> Iterable[str]:
     keys = dict.fromkeys(key for details in group for key in details)
     differing = [key for key in keys if len({json.dumps(details.get(key)) for details in group}) > 1]
     # A hash says nothing to a reader, so it shows only where nothing else tells two apart.
-    plain = [key for key in differing if key != "data"]
+    plain = [key for key in differing if key not in ("data", "config")]
     told_apart = {json.dumps([details.get(key) for key in plain]) for details in group}
     return plain if len(told_apart) == len({json.dumps(details, sort_keys=True) for details in group}) else differing

@@ -1,22 +1,32 @@
 """The report's tables, and the notes that go with them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import methodcaller
 from statistics import fmean
 from typing import Any
 
+from bitmtp.evaluation.results import is_outdated
 from bitmtp.reporting.comparison import MEAN, Cell, Comparison, Line
 from bitmtp.reporting.estimates import Estimate
 from bitmtp.reporting.formats import Table
 from bitmtp.reporting.paper import Figures, published
-from bitmtp.reporting.sweep import Row
+from bitmtp.reporting.sweep import Record, Row
 
 PAPER = "the paper, on an H20"
+CAVEATS: list[tuple[Callable[[Record], object], str]] = [
+    (is_outdated, "prompts or scoring are an earlier version's, and the scores do not compare with today's"),
+    (methodcaller("get", "capped"), "the cap cut some replies short; the details count them"),
+    (methodcaller("get", "cut_prompts"), "some prompts were cut, as the authors' harness cuts them"),
+    (methodcaller("get", "looping"), "some replies loop, which is easy to draft; the last table leaves them out"),
+]
 
 
 def shown_tables(comparison: Comparison) -> dict[str, Table]:
     """By title, those that follow the main table."""
     tables = {"Details": details_table(comparison)}
-    return tables | {"Without looping replies": loops_table(comparison)} if _any_loops(comparison) else tables
+    if _columns_where(comparison, methodcaller("get", "looping")):
+        tables["Without looping replies"] = loops_table(comparison)
+    return tables
 
 
 def main_table(comparison: Comparison) -> Table:
@@ -39,14 +49,17 @@ def details_table(comparison: Comparison) -> Table:
             if cell := cells.get(column):
                 record = row.evaluations[column].record if column != MEAN else {}
                 per_pass, first = record.get("tokens_per_pass"), record.get("seconds_to_first_token")
+                lenient = record.get("lenient_score")
                 rows.append([
                     column, row.model, row.mode, str(record.get("n", "-")),
-                    _with_interval(cell.score, ".1f"), _with_interval(cell.speed, ",.0f"),
-                    _with_interval(cell.speed_up, ".2f", "x"),
+                    _with_interval(cell.score, ".1f"), "-" if lenient is None else f"{lenient:.1f}",
+                    _with_interval(cell.speed, ",.0f"), _with_interval(cell.speed_up, ".2f", "x"),
                     f"{per_pass:.2f}" if per_pass else "-", f"{first * 1e3:,.1f}" if first else "-",
-                    "{}/{}".format(*cell.identical) if cell.identical else "-", cell.partial or "-",
+                    "{}/{}".format(*cell.identical) if cell.identical else "-",
+                    str(record.get("capped", "-")), cell.partial or "-",
                 ])  # fmt: skip
-    header = ["items", "score", "tok/s", "speed-up", "tokens a pass", "first token, ms", "same as ar", "partial"]
+    speed = ["tok/s", "speed-up", "tokens a pass", "first token, ms"]
+    header = ["items", "score", "lenient", *speed, "same as ar", "cut by the cap", "partial"]
     return Table(["task", "model", "decode", *header], rows)
 
 
@@ -76,6 +89,7 @@ def loops_table(comparison: Comparison) -> Table:
 def numbers_table(comparison: Comparison) -> Table:
     """The main table with one number to a cell, for programs."""
     with_paper = any(map(_published, comparison.lines))
+    with_lenient = _columns_where(comparison, lambda record: record.get("lenient_score") is not None)
 
     def figures(line: Line) -> Iterator[tuple[str, Any]]:
         theirs = _published(line)
@@ -87,6 +101,10 @@ def numbers_table(comparison: Comparison) -> Table:
                     yield f"{column} {name}{suffix}", None if value is None else round(value, 3)
             yield f"{column} same as ar", cell.identical and round(cell.identical[0] / cell.identical[1], 4)
             yield f"{column} partial", cell.partial
+            record = one.record if (one := line.row.evaluations.get(column)) else {}
+            yield f"{column} cut by the cap", record.get("capped")
+            if column in with_lenient:
+                yield f"{column} lenient score", (lenient := record.get("lenient_score")) and round(lenient, 3)
             if with_paper:
                 yield from zip(
                     (f"{column} paper score", f"{column} paper tok/s"), theirs.get(column, (None, None)), strict=True
@@ -109,13 +127,16 @@ def notes(comparison: Comparison) -> list[str]:
         found.append("Above batch 1, tok/s is the total of the batch, and does not compare with the paper's.")
     if any(cell.partial for line in comparison.lines for cell in line.cells.values()):
         found.append("† marks a partial run; the details say how.")
-    if _any_loops(comparison):
-        found.append("Some replies loop, which is easy to draft. The last table leaves them out.")
+    for applies, caveat in CAVEATS:
+        if columns := _columns_where(comparison, applies):
+            found.append(f"In {', '.join(columns)}, {caveat}.")
+    found += [f"Job {job} failed, so its results are missing: {cause}" for job, cause in comparison.failures.items()]
     return [*found, *comparison.refusals, "The details give 95% intervals over items, not over repeated runs."]
 
 
-def _any_loops(comparison: Comparison) -> bool:
-    return any(one.record.get("looping") for line in comparison.lines for one in line.row.evaluations.values())
+def _columns_where(comparison: Comparison, holds: Callable[[Record], object]) -> list[str]:
+    evaluations = (pair for line in comparison.lines for pair in line.row.evaluations.items())
+    return list(dict.fromkeys(column for column, evaluation in evaluations if holds(evaluation.record)))
 
 
 def _mean_without_loops(row: Row, tasks: list[str], figure: str) -> float | None:

@@ -45,7 +45,7 @@ def publish(comparison: Comparison, figures: dict[str, Figure], page: str, setti
     report = wr.Report(
         run.project, run.entity or "offline", f"BitMTP: {comparison.title}", blocks=blocks, width="fluid"
     )
-    (out / SPEC).write_text(report._to_model().model_dump_json(by_alias=True, exclude_none=True))
+    (out / SPEC).write_text(report._to_model().model_dump_json(by_alias=True, exclude_none=True), "utf-8")
     if settings.offline:
         return f"{out}, offline"
     try:

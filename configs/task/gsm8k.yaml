@@ -1,6 +1,7 @@
 # The paper's protocol.
 defaults: [lm_eval, _self_]
 
+kind: bitmtp.evaluation.gsm8k.GSM8KTask
 name: gsm8k
 yaml: gsm8k/gsm8k.yaml
 files: { train: gsm8k_train.jsonl, test: gsm8k_test.jsonl }

@@ -13,8 +13,10 @@ from bitmtp import Engine
 from bitmtp.evaluation.results import read_samples
 from bitmtp.files import locked
 from tests.checkpoints import bonsai
-from tests.evaluation.stand_ins import write_tasks
-from tests.helpers import ROOT, files_under, task, train
+from tests.evaluation.stand_ins import write_jsonl, write_tasks
+from tests.helpers import ROOT, edit_json, files_under, task, train
+
+NO_SANDBOX = "bitmtp.evaluation.sandbox.CONFINING_PACKAGES", ["absent"]
 
 
 @pytest.fixture
@@ -78,6 +80,55 @@ def test_a_run_does_not_resume_on_other_weights(command):
         command("evaluate", *options)
 
 
+def test_a_repeated_sweep_does_not_pass_over_stale_results(command, run):
+    shutil.copytree(run / "model", "m")
+    sweep = ["-m", "model.path=m", "decode=ar", "limit=1", "max_new_tokens=2", "logger=csv", "out=sweep"]
+    command("evaluate", *sweep)
+    before, weights = files_under("sweep/0"), Path("m/model.safetensors")
+    changes = {
+        "config_hash": lambda: edit_json(Path("m/config.json"), rms_norm_eps=0.1),
+        "weights_hash": lambda: weights.write_bytes(weights.read_bytes()[:-4] + bytes(4)),
+    }
+    for key, change in changes.items():
+        change()
+        with pytest.raises(SystemExit, match=f"job 0: .* another {key}"):
+            command("evaluate", *sweep)
+    assert files_under("sweep/0") == before
+
+
+def test_an_evaluation_begun_in_format_2_is_scored_but_not_resumed(evaluate, command):
+    shutil.copytree(ROOT / "tests/reporting/format_2", "e", ignore=shutil.ignore_patterns("results.json"))
+    before = files_under("e")
+    with pytest.raises(SystemExit, match="another version of BitMTP, whose prompts or scoring differ"):
+        evaluate("decode=ar", "limit=2", "max_new_tokens=4", "out=e")
+    assert before.items() <= files_under("e").items()
+    assert "an earlier version's prompts" in command("score", "e")
+    assert (results("e")["prompt_version"], results("e")["scoring_version"]) == (1, 2)
+
+
+def test_results_say_what_ran(evaluate, command):
+    printed = evaluate("task=math500", f"data_dir={write_tasks()}", "max_new_tokens=2", "device=cpu", "out=e")
+    assert "(partial: 2 items where the task has 500)" in printed and "2 of the replies cut by the cap" in printed
+    found = results("e")
+    assert (found["altered_files"], found["capped"], found["sampling"]) == (["math500.jsonl"], 2, None)
+    assert found["resolved"] == {"max_new_tokens": 2, "shots": 0, "metric": "exact_match", "filter": "none"}
+    assert found["requested"]["runtime"]["graphs"] and not found["runtime"]["graphs"]
+
+
+def test_a_task_that_samples_records_its_own_settings_and_its_repeats(evaluate, command):
+    write_jsonl(data := Path("data.jsonl").resolve(), [{"q": "One"}, {"q": "Two"}])
+    config = {
+        "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(data)}}, "test_split": "test",
+        "doc_to_text": "q", "doc_to_target": "q", "repeats": 3,
+        "generation_kwargs": {"do_sample": True, "temperature": 0.7, "top_k": 5, "max_gen_toks": 2},
+    }  # fmt: skip
+    (file := Path("own.yaml").resolve()).write_text(json.dumps(config))
+    assert "on 2 items" in evaluate("task=lm_eval", "task.name=own", f"task.yaml={file}", "seed=4", "out=e")
+    assert results("e")["sampling"] == {"temperature": 0.7, "top_k": 5, "top_p": 1, "seed": 4}
+    assert results("e")["samples"] == len(outputs("e")) == 6
+    assert "†" not in command("report", "e", "--no-wandb")
+
+
 def test_results_count_what_was_emitted(evaluate):
     evaluate("decode=hybrid", "decode.threshold=0.6", "limit=10", "out=e")
     found, samples = results("e"), read_samples(Path("e"))
@@ -93,7 +144,7 @@ def test_results_count_what_was_emitted(evaluate):
 def test_without_a_sandbox_generations_are_kept_and_scored_elsewhere(evaluate, command, sandbox, monkeypatch):
     options = ["task=humaneval_plus", f"data_dir={write_tasks()}", "max_new_tokens=4", "out=e"]
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"kept in e, .* run bitmtp-score"):
-        patch.setattr(shutil, "which", lambda name: None)
+        patch.setattr(*NO_SANDBOX)
         evaluate(*options)
     assert len(outputs("e")) == 2 and not Path("e/results.json").exists()
     assert "not scored yet" in command("report", "e", "--no-wandb")
@@ -151,7 +202,7 @@ def test_each_job_has_its_own_offline_run_with_its_true_status(command, run, mon
     monkeypatch.setattr(
         Run, "_finish", lambda self, exit_code=None, **k: statuses.append(exit_code) or finish(self, exit_code, **k)
     )
-    monkeypatch.setattr(shutil, "which", lambda name: None)  # so that the second job fails
+    monkeypatch.setattr(*NO_SANDBOX)  # so that the second job fails
     with pytest.raises(SystemExit, match="job 1: the generations are kept"):
         command(
             "evaluate",

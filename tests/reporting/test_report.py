@@ -12,12 +12,13 @@ from scipy.stats import beta
 
 from bitmtp.engine.modes import MODES
 from bitmtp.engine.runtime import Runtime
-from bitmtp.evaluation.results import write_samples
+from bitmtp.evaluation.results import PROMPT_VERSION, write_samples
 from bitmtp.evaluation.speed import loops, measure_speed
 from bitmtp.files import write_json
-from bitmtp.reporting.estimates import rate, share
+from bitmtp.reporting.estimates import mean, rate, share
 from bitmtp.reporting.page import spans
 from bitmtp.reporting.paper import MAIN_TABLE, TASKS
+from bitmtp.reporting.sweep import read_sweep
 from tests.helpers import files_under
 
 
@@ -33,10 +34,11 @@ def evaluation(decode="ar", speed=100, score=50.0, task="one", model="m", done=4
     samples = [one | (first or {}) if one["index"] == 0 else one for one in samples]
     stage = changes.get("stage", "mtp")
     conditions = {
-        "format_version": 2, "task": task, "decode": decode, "mode": MODES[decode].model_dump(), "n": 4, "limit": None,
+        "format_version": 3, "task": task, "decode": decode, "mode": MODES[decode].model_dump(), "n": 4, "limit": None,
         "model": model, "weights_hash": "abc", "stage": stage, "shape": "s", "quantization": None, "sampling": None,
         "drafting": {"block_size": 8} if stage == "mtp" else None, "protocol": {"shots": 0}, "data_hash": "d",
         "hardware": "H100", "dtype": "bfloat16", "batch_size": 1, "runtime": Runtime().model_dump(),
+        "prompt_version": PROMPT_VERSION, "config_hash": "c", "altered_files": [], "samples": changes.get("n", 4),
     } | changes  # fmt: skip
     write_json(folder / "evaluation.json", conditions)
     write_samples(folder, samples)
@@ -83,6 +85,9 @@ def test_the_table_shows_each_stage_and_divides_by_the_sft_model(report):
         ({"data_hash": "other"}, "same protocol"),
         ({"sampling": {"temperature": 1}}, "same protocol"),
         ({"n": 3, "done": 3, "limit": 3}, "same protocol"),
+        ({"prompt_version": 1}, "same protocol"),
+        ({"scoring_version": 1}, "same protocol"),
+        ({"thinking": True}, "same protocol"),
         ({"done": 2}, "no whole run"),
     ],
 )
@@ -106,6 +111,44 @@ def test_partial_runs_are_marked_and_repeats_kept_apart(report):
     assert printed.count("†") == 3 + 1
 
 
+@pytest.mark.parametrize(
+    ("changes", "partial"),
+    [
+        ({}, ""),
+        ({"limit": 164}, ""),
+        ({"n": 5, "done": 5}, "5 items where the task has 164"),
+        ({"n": 5, "done": 5, "limit": 20}, "5 items where the task has 164"),
+        ({"altered_files": ["x.jsonl"]}, "x.jsonl is not the published file"),
+    ],
+)
+def test_only_the_published_task_counts_as_whole(changes, partial):
+    evaluation(task="humaneval_plus", **{"n": 164, "done": 164} | changes)
+    [row], _ = read_sweep(Path("sweep"))
+    assert row.evaluations["humaneval_plus"].partial == partial
+
+
+def test_a_report_shows_cut_replies_lenient_scores_and_failed_jobs(report):
+    evaluation(first={"finish_reason": "length"}, lenient_score=75.0)
+    for job in (0, 1):  # the first was scored later
+        Path(f"sweep/{job}.failed").write_text("out of memory\n")
+    printed, [row] = report()
+    assert (row["one cut by the cap"], row["one lenient score"]) == ("1", "75.0")
+    assert "In one, the cap cut" in printed and "75.0" in printed and "Job 0" not in printed
+    assert "Job 1 failed, so its results are missing: out of memory" in printed
+
+
+def test_results_of_format_2_are_read_unchanged_and_marked_beside_newer_ones(report):
+    shutil.copytree(Path(__file__).with_name("format_2"), "sweep/0")
+    before = files_under("sweep")
+    evaluation()
+    printed, (old, new) = report()
+    column = "embedded [prompts=1, scoring=1]"
+    assert (old[f"{column} score"], old[f"{column} cut by the cap"]) == ("0.0", "2")
+    assert new["one [prompts=2, scoring=2] score"] == "50.0"
+    assert f"In {column}, prompts or scoring are an earlier version's" in printed
+    assert before.items() <= files_under("sweep").items()
+
+
 def test_the_papers_figures_stand_beside_its_own_models_in_its_own_modes(report):
     name = "VCLab-PolyU/BitMTP-Bonsai-1.7B-D8"
     evaluation("hybrid", task="gsm8k", model=name)
@@ -124,7 +167,10 @@ def test_the_papers_means_are_those_of_its_rows():
 
 
 def test_intervals_agree_with_theory():
-    assert share(30.0, 100, 0).interval == pytest.approx(100 * beta.ppf([0.025, 0.975], 30.5, 70.5), abs=0.6)
+    assert share(30.0, 100, 0).interval == pytest.approx(100 * beta.ppf([0.025, 0.975], 30.5, 70.5), abs=0.01)
+    assert share(30.0, 100, 0).interval == share(30.0, 100, 1).interval
+    low, high = mean([share(50.0, 400, seed) for seed in range(4)]).interval
+    assert high - low == pytest.approx(2 * 1.96 * 50 / 1600**0.5, rel=0.1)
     assert share(0.0, 20, 0).interval == pytest.approx((0, 11.7), abs=1)
     tokens = np.random.default_rng(0).normal(100, 20, 400)
     low, high = rate(tokens, [1] * 400, 0).interval
@@ -225,6 +271,6 @@ def test_results_of_format_1_are_read_unchanged(report, command):
 
 
 def test_results_from_the_future_are_refused(report):
-    evaluation(format_version=3)
+    evaluation(format_version=4)
     with pytest.raises(SystemExit, match="upgrade BitMTP"):
         report()
