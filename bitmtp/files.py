@@ -28,6 +28,11 @@ LARGEST_OBJECT = 64 * BLOCK  # an unfinished one is not followed further
 BETWEEN_OBJECTS = re.compile(r"[\s,\ufeff]*")  # files that were joined each bring a byte-order mark
 
 
+def user_path(text: str | Path) -> Path:
+    """Expands ~, which a shell leaves alone in --out=~/x. `Path.expanduser` would raise on a name such as ~notes."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
@@ -181,6 +186,8 @@ def json_objects(file: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
                 continue
             if rest.strip() == ("]" if array else ""):
                 return
+            if error.pos - start > LARGEST_OBJECT // 2:
+                raise ValueError(f"line {line} starts a record of over {LARGEST_OBJECT >> 21}M characters") from None
             if array and rest.startswith("]"):
                 raise ValueError(f"text follows the array that ends on line {line}; a record is an object") from None
             further = text.count("\n", start, error.pos)

@@ -1,11 +1,10 @@
 """Arguments as people type them, rewritten in Hydra's grammar, which takes few characters unquoted."""
 
-# ruff: noqa: PTH110, PTH111  (pathlib raises on a long text, and on ~name where there is no such user)
+# ruff: noqa: PTH110  (Path.exists raises on a long text)
 import codecs
 import re
 import sys
-from os.path import exists, expanduser
-from pathlib import Path
+from os.path import exists
 from typing import Any
 
 from hydra._internal.utils import get_args_parser
@@ -19,12 +18,16 @@ from omegaconf import DictConfig
 from bitmtp.cli.errors import plain_errors
 from bitmtp.cli.help import CONFIGS
 from bitmtp.errors import BitMTPError
+from bitmtp.files import user_path
 
 OWN_CONFIGS = "configs"  # in the working directory
-NAME_KEYS = {"path", "out", "new_out", "data_dir", "include_path", "revision", "name"}  # even if they look like numbers
+PATH_KEYS = {"path", "out", "new_out", "data_dir", "include_path"}
+NAME_KEYS = PATH_KEYS | {"revision", "name"}  # text, even if it looks like a number
 STOP_KEYS = {"stop", "until"}  # only here is \n a line end: paths and LaTeX have backslashes of their own
 QUOTED = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
-ITEM = re.compile(rf"(?P<lead>\s*(?:(?P<key>\w\w+):\s*)?)(?P<item>{QUOTED}|(?:\$\{{.*?\}}|[^\[\]{{}},])+)", re.DOTALL)
+BARE = r"(?:\$\{.*?\}|[^\[\]{},])+"
+KEY = r"(?!\w:[\\/])(?P<key>[\w.-]+):"  # and not a Windows drive
+ITEM = re.compile(rf"(?P<lead>\s*(?:{KEY}\s*)?)(?P<item>{QUOTED}|{BARE})", re.DOTALL)  # of a list or a mapping
 ESCAPE = re.compile(r"""\\([nrt\\"']|u[0-9a-fA-F]{4})""")
 
 
@@ -35,11 +38,6 @@ def hydra_arguments(arguments: list[str]) -> list[str]:
     if parsed.config_dir or any(map(_names_own_config, parsed.overrides)):
         options.append(f"--config-dir={user_path(parsed.config_dir or OWN_CONFIGS)}")
     return [*(_override(text, parsed.multirun) for text in parsed.overrides), *options]
-
-
-def user_path(text: str) -> Path:
-    """A shell leaves the ~ in --out=~/x alone."""
-    return Path(expanduser(text))
 
 
 def standard_input() -> str:
@@ -69,6 +67,8 @@ def _names_own_config(override: str) -> bool:
 
 def _override(text: str, multirun: bool) -> str:
     key, equals, value = text.partition("=")
+    if equals and not value and key.rpartition(".")[2] in PATH_KEYS:  # it would silently stand for the default
+        raise BitMTPError(f"{key}= is empty; is a shell variable unset?")
     if equals:
         text = f"{key}={_value(key, value, multirun)}"
     if not _parsed(text):
@@ -79,7 +79,7 @@ def _override(text: str, multirun: bool) -> str:
 
 
 def _value(key: str, value: str, multirun: bool) -> str:
-    is_file = exists(expanduser(value))
+    is_file = bool(value) and exists(user_path(value))
     if re.fullmatch(r"[\[{].*[\]}]", value, re.DOTALL) and not is_file:
         in_mapping = value.lstrip("[ ").startswith("{") or ",{" in value.replace(" ", "")
 

@@ -117,17 +117,20 @@ def _table(path: Path, known_columns: Collection[str]) -> Numbered:
 def _find_header(head: list[str], known_columns: Collection[str], usual_separator: str) -> tuple[int, str]:
     """The index of the first line that names the most known columns, and its separator."""
 
-    def rank(candidate: tuple[int, str]) -> tuple[int, int, int, bool]:
+    def rank(candidate: tuple[int, str]) -> tuple[int, ...]:
         index, separator = candidate
         cells = head[index].split(separator)
-        return _count_known(cells, known_columns), -index, len(cells), separator == usual_separator
+        known, in_a_cell = _count_known(cells, known_columns), sum(line.count('"') for line in head[:index]) % 2
+        return known > 0, not in_a_cell, known, -index, len(cells), separator == usual_separator
 
     filled = [index for index, line in enumerate(head) if not re.fullmatch(rf'"?sep=.*\s*|[\s"{SEPARATORS}]*', line)]
     return max(product(filled, SEPARATORS), key=rank, default=(len(head), usual_separator))
 
 
 def _count_known(cells: list[str], known_columns: Collection[str]) -> int:
-    return len({cell.strip(' \t\n"').lower() for cell in cells}.intersection(known_columns))
+    return len(
+        {cell.strip().removeprefix('"').removesuffix('"').strip().lower() for cell in cells}.intersection(known_columns)
+    )
 
 
 def _quotes_are_text(path: Path, skipped: int) -> bool:

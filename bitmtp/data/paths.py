@@ -1,5 +1,6 @@
 """The files that a data path stands for. Light to import, so that a wrong path fails at once."""
 
+import os
 import re
 from glob import escape, glob
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from bitmtp.data.settings import EMBEDDED, Corpus
 from bitmtp.errors import BitMTPError
-from bitmtp.files import CODECS
+from bitmtp.files import CODECS, user_path
 from bitmtp.models.source import looks_like_hub_id
 
 JSON, TABLES, ARROW, TEXT = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow"), (".txt", ".md")
@@ -29,7 +30,7 @@ def suffix(path: Path) -> str:
 
 def local_files(corpus: Corpus) -> LocalFiles | None:
     """Those of a file, a folder or a pattern; None for the embedded task or a Hub id."""
-    path = Path(corpus.path).expanduser()
+    path = user_path(corpus.path)
     if corpus.path == EMBEDDED:
         return None
     if path.is_file():
@@ -50,7 +51,8 @@ def _matches(pattern: str) -> list[Path]:
     """The files that match or lie in folders that do, but for hidden ones and metadata."""
     for spelling in (pattern, pattern.replace("[", "[[]")):  # brackets are a set of characters, or part of a name
         names = glob(spelling, recursive=True) + glob(f"{spelling}/**", recursive=True)  # noqa: PTH207
-        if files := {path for path in map(Path, names) if not path.is_dir() and not METADATA.fullmatch(path.name)}:
+        paths = [Path(name) for name in names if not name.endswith(os.sep)]
+        if files := {path for path in paths if not path.is_dir() and not METADATA.fullmatch(path.name)}:
             return sorted(files)
     return []
 

@@ -9,7 +9,7 @@ from huggingface_hub import HfApi, constants, snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from bitmtp.errors import BitMTPError, briefly
-from bitmtp.files import hash_files
+from bitmtp.files import hash_files, user_path
 
 HUB_TIMEOUT_SECONDS = 60  # what the Hub client waits for a file that it has no copy of
 LICENCE_FILES = ["LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "USE_POLICY*"]
@@ -31,7 +31,7 @@ class Source(NamedTuple):
 def locate(name: str | Path, revision: str | None = None, files: list[str] = HUB_FILES) -> Source:
     """A model folder, a training run, or a Hub id, whose `files` are downloaded."""
     name = str(name)
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     if not folder.exists() and looks_like_hub_id(name):
         folder = _download(name, revision, files)
         return Source(name, folder, folder.name)

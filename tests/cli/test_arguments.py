@@ -65,6 +65,7 @@ def test_what_hydra_reads_is_left_alone_and_options_may_stand_anywhere():
         "~callbacks.x",
         "+a=[{path:x/y,limit:5},'b c',${out}]",
         "b=[1],[2]",
+        "c={d:'e, f', g-h: [i]}",
     ]
     assert hydra_arguments([overrides[0], "-m", *overrides[1:]]) == [*overrides, "-m"]
 

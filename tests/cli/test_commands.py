@@ -115,6 +115,8 @@ def test_bench_times_every_mode_a_new_process_and_transformers(command):
         ("train device=tpu", "device must be"),
         ("train out=taken", "taken already holds"),
         ("train out={run}", "already holds a finished run"),
+        ("train data.path=", "data.path= is empty"),
+        ("train data.path=~none.xlsx", "~none.xlsx is not a file"),
         ("train chats.jsonl", "write key=value"),
         ("train -m seed=range(0,0)", "the sweep has no jobs"),
         ("evaluate -m task=glob(none*)", "task=glob(none*) gives no values"),

@@ -75,6 +75,11 @@ def test_a_header_is_found_by_the_users_names_and_lines_count_from_the_top():
     ]
 
 
+def test_names_within_a_cell_are_no_header():
+    texts = ["Columns:\ninput,output,query\n", '["a", "input", "output", "b"]']
+    assert read("a.csv", pandas.DataFrame({"text": texts}).to_csv(index=False)) == [{"text": text} for text in texts]
+
+
 @pytest.mark.parametrize(
     "answers", [['"To be or not', "Blue.", 'About 12"'], ['"Hi," she said'], ['"Hello."'], ['"a, b"', 'say "b"']]
 )
@@ -121,8 +126,8 @@ def test_a_text_file_is_one_record_or_pieces_that_end_with_lines(monkeypatch):
     assert list(opened("a.txt")) == [(1, {"text": "[1] Input, at last."}), (2, {"text": "  Où?\nHere."})]
 
 
-def test_folders_and_patterns_give_their_shards_in_order(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("bitmtp"), "propagate", True)
+def test_folders_and_patterns_give_their_shards_in_order(monkeypatch):
+    monkeypatch.setattr(logging.getLogger("bitmtp.data.records"), "warning", (warnings := []).append)
     folder = "set [1]"
     for name in ("data/train-1.jsonl", "data/train-0.jsonl", "data/test-0.jsonl", ".cache/old.jsonl", "state.json"):
         write(f"{folder}/{name}", "\n" + json.dumps({"text": Path(name).stem}))
@@ -130,7 +135,7 @@ def test_folders_and_patterns_give_their_shards_in_order(caplog, monkeypatch):
         write(f"{folder}/{name}", "About")
     expected = [(f"2 of train-{shard}.jsonl", {"text": f"train-{shard}"}) for shard in (0, 1)]
     assert list(opened(folder)) == list(opened(f"{folder}/data/train-*")) == expected
-    assert caplog.messages == [
+    assert warnings == [
         f"Left out 2 files of another kind or split in {folder}: {folder}/data/test-0.jsonl, {folder}/notes.txt"
     ]
     assert list(opened(folder, split="test")) == list(opened("*/**/test-[0-9].jsonl")) == [(2, {"text": "test-0"})]
