@@ -10,6 +10,7 @@ from bitmtp.evaluation.results import RESULTS, check_out, check_still_current, c
 from bitmtp.evaluation.sandbox import NoSandbox
 from bitmtp.evaluation.settings import EvalSettings
 from bitmtp.evaluation.task import build_task
+from bitmtp.files import require_writable
 from bitmtp.tracking import wandb_run
 
 
@@ -18,6 +19,7 @@ def run(settings: EvalSettings) -> None:
     finished_job = current_sweep() and (out / RESULTS).is_file()
     if not finished_job:
         check_out(out)
+        require_writable(out)
     path, announcement = choose_model(settings.model)
     print(announcement, flush=True)
     checkpoint = open_checkpoint(path, settings.model)

@@ -20,12 +20,12 @@ from bitmtp.files import locked
 
 def outside_code(conditions: dict[str, Any]) -> Iterator[str]:
     """What building this task would run, beyond BitMTP's and lm-eval's own code. lm-eval's task files can import."""
-    configs = (yaml.safe_load(file.read_text("utf-8")) for file in (files("bitmtp.configs") / "task").iterdir())
+    configs = [yaml.safe_load(file.read_text("utf-8")) for file in (files("bitmtp.configs") / "task").iterdir()]
     if conditions["task_kind"] not in [config["kind"] for config in configs if "kind" in config]:
         yield conditions["task_kind"]
     if folder := conditions["protocol"].get("include_path"):
         yield folder
-    if (file := conditions["protocol"].get("yaml")) and (Path(file).is_absolute() or ".." in Path(file).parts):
+    if (file := conditions["protocol"].get("yaml")) and file not in [config.get("yaml") for config in configs]:
         yield file
 
 

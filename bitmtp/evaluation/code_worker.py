@@ -7,8 +7,10 @@ pass for a verdict.
 import faulthandler
 import os
 import pickle
+import tempfile
 from contextlib import nullcontext
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,6 +23,7 @@ def check(token: str, dataset: str, problem: dict[str, Any], solution: str, min_
 
     # The sandbox has given it a folder and limited its memory, and lets it do neither again.
     harness.create_tempdir, harness.query_maximum_memory_bytes = nullcontext, lambda: None
+    tempfile.tempdir = str(Path.cwd())
     harness.reliability_guard = cache(harness.reliability_guard)  # it removes functions that a second call would need
     reference, name = problem["prompt"] + problem["canonical_solution"], problem["entry_point"]
     only_not_none = dataset == "mbpp" and name in harness.MBPP_OUTPUT_NOT_NONE_TASKS

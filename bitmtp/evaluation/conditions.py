@@ -1,6 +1,5 @@
 """What an evaluation records about how it ran. A run resumes only under the same conditions."""
 
-import hashlib
 from typing import Any
 
 from bitmtp.devices import describe_device
@@ -19,6 +18,7 @@ def describe_inputs(checkpoint: Checkpoint, task: Task, items: list[Item], setti
     """What is known before the engine is loaded. A training run rewrites its folder, so a path identifies no model."""
     source, model = checkpoint.source, checkpoint.model
     files = sorted({file for pattern in DEFINING_FILES for file in source.folder.glob(pattern)})
+    thinking = {"thinking": settings.model.thinking}
     return {
         "task": task.name,
         "n": sum(item.repeat == 0 for item in items),
@@ -34,14 +34,13 @@ def describe_inputs(checkpoint: Checkpoint, task: Task, items: list[Item], setti
         "resolved": task.resolved(items),
         "sampling": _sampling(items, settings),
         "data_hash": hash_items(items),
-        "requested": settings.model_dump(include={"decode", "batch_size", "dtype", "runtime"}),
+        "requested": settings.model_dump(include={"decode", "batch_size", "dtype", "runtime"}) | thinking,
     }
 
 
 def describe_run(checkpoint: Checkpoint, answerer: Answerer, settings: EvalSettings) -> dict[str, Any]:
     engine = answerer.engine
     model, config = engine.model, engine.model.architecture.config
-    template = str(engine.chat.tokenizer.chat_template).encode()
     return {
         "decode": answerer.mode.name,
         "revision": checkpoint.source.revision,
@@ -49,7 +48,7 @@ def describe_run(checkpoint: Checkpoint, answerer: Answerer, settings: EvalSetti
         "shape": f"{config.model_type}, {config.num_hidden_layers} layers of {config.hidden_size}",
         "origin": model.origin and model.origin.model_dump(),
         "drafting": model.drafting and model.drafting.model_dump(),
-        "chat_template_hash": hashlib.sha256(template).hexdigest(),
+        **{key: value for key, value in engine.chat.conditions().items() if key != "rendering"},  # as `prompt_version`
         "mode": answerer.mode.model_dump(),
         "altered_files": altered_files(answerer.task, settings.data_dir),
         "cut_prompts": answerer.cut_prompts,

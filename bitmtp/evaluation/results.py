@@ -26,7 +26,7 @@ VERSION_1_LACKS = {
     "percent": True,
     **dict.fromkeys(["revision", "weights_hash", "stage", "shape", "data_hash", "limit"]),
 }
-VERSION_2_LACKS: dict[str, Any] = {"prompt_version": 1, "config_hash": None, "altered_files": []}
+VERSION_2_LACKS: dict[str, Any] = {"prompt_version": 1, "config_hash": None, "thinking": None, "altered_files": []}
 
 
 def check_out(folder: Path) -> None:

@@ -14,6 +14,7 @@ from pydantic import Field, PositiveInt
 from bitmtp.engine.sampling import GREEDY, Sampling
 from bitmtp.errors import BitMTPError
 from bitmtp.files import read_jsonl
+from bitmtp.models.messages import END_THINK, split_reasoning
 from bitmtp.schema import Schema, named_class
 
 Sample = dict[str, Any]  # a line of samples.jsonl
@@ -73,10 +74,10 @@ class Task(Schema, ABC):
 
 def answer_of(sample: Sample) -> str:
     """What a task marks: the reply without its reasoning."""
-    reasoning, end, answer = sample["text"].partition("</think>")
-    if end:
-        return answer.lstrip("\n")
-    return "" if sample.get("opens_in_reasoning") or reasoning.lstrip().startswith("<think>") else reasoning
+    text = sample["text"]
+    # A lone closing tag ends reasoning too: some models write one unasked, and older samples lack the field.
+    opened = sample.get("starts_in_reasoning") or END_THINK in text
+    return split_reasoning(text, opened)[1]
 
 
 def one_or_all(values: Iterable[Any]) -> Any:

@@ -8,9 +8,9 @@ from bitmtp.reporting.sweep import Evaluation, Row, failed_jobs, read_sweep
 
 MEAN = "mean"
 # A speed-up is formed only between rows that agree on these, and within a column, which has one protocol.
-SAME_FOR_SPEED = ("hardware", "dtype", "batch_size", "shape")
+SAME_FOR_SPEED = ("hardware", "dtype", "batch_size", "shape", "thinking")
 SAME_ARITHMETIC = ("group_size", "embedding", "int8_activations")  # the rule that chose the codes does not matter
-SAME_FOR_OUTPUTS = ("model", "weights_hash", "config_hash", "quantization", "hardware", "dtype")
+SAME_FOR_OUTPUTS = ("model", "weights_hash", "config_hash", "thinking", "quantization", "hardware", "dtype")
 
 
 class Cell(NamedTuple):

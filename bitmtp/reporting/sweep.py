@@ -57,7 +57,7 @@ def read_sweep(folder: Path) -> tuple[list[Row], list[str]]:
     """Its rows and columns. Labels name whatever differs, so that unlike things never share a cell."""
     evaluations = [_read(path) for path in find_evaluations(folder)]
     records = [evaluation.record for evaluation in evaluations]
-    models = _labelled(records, _model_name, _model_files)
+    models = _labelled(records, _model_name, _model_details)
     modes = _labelled(records, _mode_name, lambda r: r["mode"])
     setups = _labelled(records, lambda r: "", _setup)
     versions = _labelled(records, lambda r: "", _versions)  # across tasks too, since a mean takes them together
@@ -88,7 +88,7 @@ def _read(folder: Path) -> Evaluation:
             record = read_record(folder / RESULTS)
         else:
             record = read_record(folder / CONDITIONS) | measure_speed(samples)
-        for describe in (_model_name, _model_files, _mode_name, _setup, _protocol, _versions, why_partial):
+        for describe in (_model_name, _model_details, _mode_name, _setup, _protocol, _versions, why_partial):
             describe(record)  # fails here, by its folder
     except (KeyError, TypeError) as error:
         raise BitMTPError(f"the evaluation in {folder} is damaged: it lacks {error}") from error
@@ -101,8 +101,9 @@ def _model_name(record: Record) -> str:
     return f"{name} ({stage})" if stage else name
 
 
-def _model_files(record: Record) -> Record:
-    return {"weights": (record["weights_hash"] or "")[:6] or record["model"], "config": _short(record["config_hash"])}
+def _model_details(record: Record) -> Record:
+    weights = _short(record["weights_hash"]) or record["model"]
+    return {"weights": weights, "config": _short(record["config_hash"]), "thinking": record["thinking"]}
 
 
 def _mode_name(record: Record) -> str:
@@ -115,8 +116,7 @@ def _setup(record: Record) -> Record:
 
 
 def _protocol(record: Record) -> Record:
-    asked = record["protocol"] | (record["sampling"] or {}) | {"thinking": record.get("thinking")}
-    return asked | {"n": record["n"], "data": _short(record["data_hash"])}
+    return record["protocol"] | (record["sampling"] or {}) | {"n": record["n"], "data": _short(record["data_hash"])}
 
 
 def _versions(record: Record) -> Record:

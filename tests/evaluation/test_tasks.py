@@ -73,9 +73,9 @@ def test_reasoning_is_not_the_answer(sandbox, name, right, wrong):
         return chosen.score([item], [{"text": text, **sample}]).score
 
     assert score(f"<think>\n{wrong}\n</think>\n\n{right}") == 100
-    assert score(f"{wrong}\n</think>\n\n{right}", opens_in_reasoning=True) == 100
+    assert score(f"{wrong}\n</think>\n\n{right}") == 100
     assert score(f"<think>\n{right}\n</think>\n\n{wrong}") == 0
-    assert score(f"<think>\n{right}") == score(right, opens_in_reasoning=True) == 0  # cut before any answer
+    assert score(f"<think>\n{right}") == score(right, starts_in_reasoning=True) == 0  # cut before any answer
 
 
 def test_math500_marks_by_value():

@@ -39,6 +39,7 @@ def evaluation(decode="ar", speed=100, score=50.0, task="one", model="m", done=4
         "drafting": {"block_size": 8} if stage == "mtp" else None, "protocol": {"shots": 0}, "data_hash": "d",
         "hardware": "H100", "dtype": "bfloat16", "batch_size": 1, "runtime": Runtime().model_dump(),
         "prompt_version": PROMPT_VERSION, "config_hash": "c", "altered_files": [], "samples": changes.get("n", 4),
+        "thinking": None,
     } | changes  # fmt: skip
     write_json(folder / "evaluation.json", conditions)
     write_samples(folder, samples)
@@ -87,7 +88,7 @@ def test_the_table_shows_each_stage_and_divides_by_the_sft_model(report):
         ({"n": 3, "done": 3, "limit": 3}, "same protocol"),
         ({"prompt_version": 1}, "same protocol"),
         ({"scoring_version": 1}, "same protocol"),
-        ({"thinking": True}, "same protocol"),
+        ({"thinking": True}, "differs in thinking"),
         ({"done": 2}, "no whole run"),
     ],
 )
