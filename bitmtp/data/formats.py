@@ -20,6 +20,7 @@ Numbered = Iterator[tuple[Place, Record]]
 TEXT_PIECE = 100_000  # characters
 HEADER_WITHIN = 50  # lines
 SEPARATORS = ",\t;|"
+NO_SEPARATOR = "\x1f"  # for a table of one column, whose commas are text
 # By a file's first bytes, since such files are often renamed.
 UNREADABLE = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "an Excel workbook, another Office file or a zip archive; "
@@ -89,7 +90,9 @@ def _table(path: Path, known_columns: Collection[str]) -> Numbered:
     csv.field_size_limit(sys.maxsize)
     with open_text(path) as file:
         head = list(islice(file, HEADER_WITHIN))
-        skipped, separator = _find_header(head, known_columns, "\t" if suffix(path) == ".tsv" else ",")
+        skipped, separator = _find_header(head, known_columns)
+        if any(title.startswith("```") for title in head[:skipped]):
+            raise ValueError("it is wrapped in a Markdown code fence; delete the lines with ```")
         reader = csv.reader(
             chain(head[skipped:], file),
             delimiter=separator,
@@ -114,17 +117,17 @@ def _table(path: Path, known_columns: Collection[str]) -> Numbered:
             raise ValueError(f"line {line} is not CSV ({error})") from None
 
 
-def _find_header(head: list[str], known_columns: Collection[str], usual_separator: str) -> tuple[int, str]:
+def _find_header(head: list[str], known_columns: Collection[str]) -> tuple[int, str]:
     """The index of the first line that names the most known columns, and its separator."""
 
     def rank(candidate: tuple[int, str]) -> tuple[int, ...]:
         index, separator = candidate
         cells = head[index].split(separator)
         known, in_a_cell = _count_known(cells, known_columns), sum(line.count('"') for line in head[:index]) % 2
-        return known > 0, not in_a_cell, known, -index, len(cells), separator == usual_separator
+        return known > 0, not in_a_cell, known, -index, len(cells)
 
     filled = [index for index, line in enumerate(head) if not re.fullmatch(rf'"?sep=.*\s*|[\s"{SEPARATORS}]*', line)]
-    return max(product(filled, SEPARATORS), key=rank, default=(len(head), usual_separator))
+    return max(product(filled, NO_SEPARATOR + SEPARATORS), key=rank, default=(len(head), NO_SEPARATOR))
 
 
 def _count_known(cells: list[str], known_columns: Collection[str]) -> int:
@@ -146,7 +149,7 @@ def _quotes_are_text(path: Path, skipped: int) -> bool:
             if '"' in line:
                 in_quotes ^= line.count('"') % 2 == 1
                 stray = stray or not all(map(_is_csv_cell, line.rstrip("\n").split("\t")))
-    return stray and "\t" in header and '"' not in header
+    return stray and '"' not in header
 
 
 def _is_csv_cell(cell: str) -> bool:

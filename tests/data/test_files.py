@@ -97,8 +97,6 @@ CELLS = st.text('ab ,;"\n', min_size=1, max_size=6).filter(str.strip) | st.just(
 )
 def test_a_table_is_read_as_pandas_wrote_it(rows, separator, one_column):
     table = pandas.DataFrame(rows, columns=["text", "answer"]).iloc[:, : 2 - one_column]
-    if one_column and separator == ";":  # nothing in such a file shows its separator
-        separator = ","
     name = "a.tsv" if separator == "\t" else "a.csv"
     assert read(name, table.to_csv(sep=separator, index=False)) == table.to_dict("records")
 
@@ -189,6 +187,7 @@ def test_a_workbook_is_named_as_one(name):
         ("a.csv", 'question,answer\n"a\nb",c\nd,e, and f\n', "line 4 is not CSV (it has 3 cells"),
         ("a.csv", 'question,answer\na,"b\nc,d\n', "line 2 is not CSV"),
         ("a.csv", "question,answer,answer\na,b,c\n", "line 1 is not CSV (it names the column 'answer' twice"),
+        ("a.csv", "```csv\ntext\nHi\n```", "it is wrapped in a Markdown code fence"),
         ("a.csv", CSV.encode("cp1252"), "it is not UTF-8"),
         ("a.txt", CSV.encode("utf-16"), "it is not UTF-8"),
         ("a.jsonl.gz", gzip.compress(LINE.encode())[:-9], "Truncated"),
