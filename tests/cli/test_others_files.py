@@ -95,7 +95,8 @@ def test_scoring_runs_only_the_code_that_its_command_names(command, run, monkeyp
     write("own_task.py", "from bitmtp.evaluation.embedded import EmbeddedTask\nopen('ran', 'w').close()")
     monkeypatch.syspath_prepend(Path.cwd())
     record = read_json(path := Path("e/evaluation.json"))
-    for key, name in (("include_path", "tasks"), ("yaml", "/tasks/own.yaml"), ("yaml", "gsm8k/../../own.yaml")):
+    task_files = "/tasks/own.yaml", "gsm8k/../../own.yaml", "humaneval/humaneval.yaml"  # the last runs code as it loads
+    for key, name in [("include_path", "tasks"), *(("yaml", file) for file in task_files)]:
         edit_json(path, protocol=record["protocol"] | {key: name})
         with pytest.raises(SystemExit, match=f"pass --trust={name}"):
             command("score", "e")
