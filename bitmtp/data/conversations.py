@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
 from string import ascii_uppercase
@@ -38,9 +39,9 @@ PASSAGES = ("input", "context", "passage")  # they join the prompt
 CHOICES = ("choices", "options")
 SYSTEMS = ("system", "system_prompt")
 VERDICTS = ("label", "kto_tag", "correct", "is_correct", "weight")  # on a record's replies
-TURN_VERDICTS = ("weight", "train", "label")  # on one of them
+TURN_VERDICTS = {"weight", "train", "label"}  # on one of them
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
-GOOD, BAD = ("true", "1", "1.0", "yes"), ("false", "0", "0.0", "no")
+GOOD, BAD = ("true", "1", "1.0", "yes", "good"), ("false", "0", "0.0", "-1", "no", "bad")
 MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from)\1\s*:""")
 PLACEHOLDER = {"role": "assistant", "content": "?"}
 
@@ -62,17 +63,19 @@ class RecordReader:
         self.columns, ignored = columns, set(map(plain, columns.ignore))
         self.unused = {key: value for key, value in record.items() if not _empty(value) and plain(key) not in ignored}
         self._keys = {plain(key): key for key, value in record.items() if value is not None}
-        self._keys |= {key: key for key in record if key in self._keys}  # `answer` wins over `Answer`
-        self.joined: list[str] = []  # columns that became part of the prompt
+        # `answer` wins over `Answer`, unless the user names that.
+        named = columns.messages, columns.prompt, columns.reply, columns.text, columns.system
+        self._keys |= {plain(key): key for key in (*self._keys, *named) if record.get(key or "") is not None}
+        self.joined = False  # whether a passage or choices became part of the prompt
 
     def read(self, only_prompts: bool = False) -> Conversation | str:
         """With `only_prompts`, a record that ends without a reply gains one, to be written anew."""
         turns = self._turns(only_prompts)
         if isinstance(turns, str):
             return turns
-        for name in filter(self._has, MEDIA):
-            raise Unusable(f"with pictures or sound under {name}")
-        for name in filter(self._has, VERDICTS):
+        if media := self._filled(MEDIA):
+            raise Unusable(f"with pictures or sound under {media[0]}")
+        for name in self._filled(VERDICTS):
             if (verdict := plain(self._peek(name))) in BAD and not only_prompts:
                 raise Unusable(f"whose {name} marks the reply as bad (if it means something else: data.columns.ignore)")
             if verdict in GOOD + BAD:
@@ -82,14 +85,13 @@ class RecordReader:
         conversation = read_conversation(turns, self._take("tools", "functions"))
         messages = conversation.messages
         if not any(message["role"] == "system" for message in messages):
-            system = read_text(self._take(*([self.columns.system] if self.columns.system else SYSTEMS)))
+            system = read_text(self._take(*([plain(self.columns.system)] if self.columns.system else SYSTEMS)))
             messages[:0] = [{"role": "system", "content": system}] if system else []
         for index, message in enumerate(messages):
             if message["role"] == "assistant" and (index == 0 or _is_only_context(message)):
                 message["weight"] = 0
-            self.unused |= {
-                f"{key} (in messages)": True for key in message.keys() - KNOWN_KEYS if key not in TURN_VERDICTS
-            }
+            for key in sorted(message.keys() - KNOWN_KEYS - TURN_VERDICTS):
+                self.unused[f"{key} (in messages)"] = message[key]
         if not any(message["role"] == "assistant" and message.get("weight") != 0 for message in messages):
             raise Unusable("without a reply")
         return conversation
@@ -101,20 +103,23 @@ class RecordReader:
         exchanges: tuple[tuple[str, str], ...] = EXCHANGES
         texts: tuple[str, ...] = ("text",)
         if columns.messages or columns.prompt or columns.text:
-            chats, texts = (tuple(filter(None, [name])) for name in (columns.messages, columns.text))
-            exchanges = ((columns.prompt, columns.reply),) if columns.prompt and columns.reply else ()
-        for name in chats:
+            chats, texts = ((plain(name),) if name else () for name in (columns.messages, columns.text))
+            exchanges = ((plain(columns.prompt), plain(columns.reply)),) if columns.prompt and columns.reply else ()
+        for name in self._filled(chats):
             if isinstance(turns := _parsed(self._peek(name)), list):
                 self._take(name)
                 return turns
-        begun = [(asked, answered) for asked, answered in exchanges if plain(asked) in self._keys]
-        for asked, answered in [pair for pair in begun if self._has(pair[1])] or begun * only_prompts:
-            return self._exchange(asked, answered)
-        if any(plain(answered) in self._keys for _, answered in begun):
+        begun = [(asked, answered) for asked, answered in exchanges if asked in self._keys]
+        whole = [(asked, answered) for asked, answered in begun if self._filled([answered])]
+        if whole or (begun and only_prompts):
+            return self._exchange(*(whole or begun)[0])
+        if any(answered in self._keys for _, answered in begun):
             raise Unusable("without a reply")
         # Beside half of an exchange, `text` is no document.
-        if any(map(self._has, texts)) and not any(map(self._has, chain(chats, *exchanges))):
+        if self._filled(texts) and not self._filled(chain(chats, *exchanges)):
             return read_text(self._take(*texts))
+        if broken := self._filled(chats):
+            raise Unusable(f"whose {broken[0]} is not a list of messages")
         known = ", ".join([*chats, *map("/".join, exchanges), *texts])
         raise Unusable(f"with nothing under {known} (data.columns names others)")
 
@@ -124,34 +129,34 @@ class RecordReader:
         if turns := _as_messages(prompt):
             turns = [turn | {"weight": 0} for turn in turns]
         else:
-            extras = [name for name in PASSAGES if self._has(name)]
-            parts = [read_text(prompt), *(read_text(self._take(name)) for name in extras)]
-            for name in filter(self._has, CHOICES):
+            extras = self._filled(PASSAGES)
+            parts = [read_text(prompt), *(_paragraphs(self._take(name)) for name in extras)]
+            for name in self._filled(CHOICES):
                 extras.append(name)
                 parts.append(_listed(_parsed(self._take(name)), reply))
-            self.joined = [name for name in extras if name != "input"]
+            self.joined = any(name != "input" for name in extras)
             question = {"role": "user", "content": "\n\n".join(filter(str.strip, parts))}
             turns = [*_earlier_turns(self._take("history")), question]
         return turns if reply is None else turns + (_as_messages(reply) or [{"role": "assistant", "content": reply}])
 
-    def _has(self, name: str) -> bool:
-        return self._keys.get(plain(name)) in self.unused
+    def _filled(self, names: Iterable[str]) -> list[str]:
+        """Those of these columns that hold something, and are still unused."""
+        return [name for name in names if name in self._keys and self._keys[name] in self.unused]
 
     def _peek(self, name: str) -> Any:
-        return self.unused.get(self._keys.get(plain(name), ""))
+        return self.unused[self._keys[name]]
 
     def _take(self, *names: str) -> Any:
-        """The first of these columns that holds something."""
-        return next((self.unused.pop(self._keys[plain(name)]) for name in names if self._has(name)), None)
+        filled = self._filled(names)
+        return self.unused.pop(self._keys[filled[0]]) if filled else None
 
 
 def _is_only_context(reply: Message) -> bool:
     """One that is marked so, or that would teach silence."""
     content = reply["content"]
     answer = split_reasoning(content)[1] if END_THINK in content else content
-    return any(plain(reply[key]) in BAD for key in TURN_VERDICTS if key in reply) or not (
-        answer.strip() or "tool_calls" in reply
-    )
+    is_silent = not answer.strip() and "tool_calls" not in reply
+    return is_silent or any(plain(reply[key]) in BAD for key in reply.keys() & TURN_VERDICTS)
 
 
 def _earlier_turns(history: Any) -> list[Any]:
@@ -162,6 +167,10 @@ def _earlier_turns(history: Any) -> list[Any]:
     if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         raise Unusable("with a history that is neither messages nor pairs of a prompt and a reply")
     return [{"role": r, "content": text} for pair in pairs for r, text in zip(("user", "assistant"), pair, strict=True)]
+
+
+def _paragraphs(passages: Any) -> str:
+    return "\n\n".join(map(read_text, passages)) if isinstance(passages, list) else read_text(passages)
 
 
 def _listed(choices: Any, answer: Any) -> str:

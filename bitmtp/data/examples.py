@@ -1,60 +1,35 @@
 """From records to token ids with the replies marked, on every core, in bounded memory."""
 
 import json
-import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from textwrap import shorten
+from itertools import islice
+from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import xxhash
 from tqdm import tqdm
 
 from bitmtp.data.cache import SCHEMA, Examples, Notes, cache_key, cached
-from bitmtp.data.conversations import RecordReader, plain
+from bitmtp.data.conversations import RecordReader
 from bitmtp.data.formats import Numbered, Place, Record
 from bitmtp.data.records import Records
 from bitmtp.data.settings import MAX_SPLITS, Columns
+from bitmtp.data.tally import Tally
 from bitmtp.data.workers import parallel_map
-from bitmtp.errors import BitMTPError
-from bitmtp.models.chat import Chat
+from bitmtp.models.chat import Chat, Reply
 from bitmtp.models.messages import Conversation, Unusable
 from bitmtp.models.template import ToolSupport, tools_as_text
 
-log = logging.getLogger(__name__)
 BATCH, BATCH_CHARACTERS = 1000, 1 << 20  # the most records, and about the most text, that a worker takes at once
 Batch = list[tuple[Place, Record]]
-Marked = tuple[list[int], list[bool]]  # token ids, and which of them are supervised
-# How examples differ from what their records say at first sight. `Tally.counts` fills these in.
-NOTICES = {
-    "split_chats": "{split_chats:,} chats become {split_examples:,} examples, since a later prompt does not repeat the "
-    "tokens of an earlier reply. That makes {tokens:,} tokens in all, in place of {unsplit_tokens:,}",
-    "replies_over_limit": "{replies_over_limit:,} replies are only context, to keep long chats within data.max_splits",
-    "lost_reasoning": "{lost_reasoning:,} replies are trained without their reasoning; model.thinking=true keeps it",
-    "escaped": "{escaped:,} records spell special tokens, which are trained as ordinary text",
-    "joined": "{joined:,} prompts are joined by their context, passage or choices",
-}
 
 
-@dataclass
-class Tally:
-    """What the user should hear about some records."""
-
-    counts: Counter[str] = field(default_factory=Counter)
-    faults: dict[str, list] = field(default_factory=dict)  # how many records, and the place of the first
-    columns: dict[str, bool] = field(default_factory=dict)  # whether a usable record leaves each unused
-
-    def drop(self, fault: str, count: int, first: Place) -> None:
-        self.faults.setdefault(fault, [0, first])[0] += count
-
-    def add(self, later: "Tally") -> None:
-        self.counts.update(later.counts)
-        for fault, (count, first) in later.faults.items():
-            self.drop(fault, count, first)
-        self.columns |= {name: unused or self.columns.get(name, False) for name, unused in later.columns.items()}
+class Example(NamedTuple):
+    ids: list[int]
+    in_reply: list[bool]
 
 
 @dataclass(frozen=True)
@@ -67,78 +42,73 @@ class Encoder:
     vocabulary: int | None
 
     def __call__(self, batch: Batch) -> tuple[pa.RecordBatch, Tally]:
-        examples, tally = [], Tally()
+        rows, tally = [], Tally()
         for place, record in batch:
-            tally.columns = dict.fromkeys(record, False) | tally.columns
-            reader, counts = RecordReader(record, self.columns), Counter(records=1)
+            tally.columns |= dict.fromkeys(record)
             try:
-                examples += self._examples(reader, counts)
+                rows += self._rows(RecordReader(record, self.columns), tally)
             except Unusable as error:
                 tally.drop(error.fault, 1, place)
-            else:
-                tally.counts.update(counts)
-                tally.columns |= dict.fromkeys(reader.unused, True)
-        return pa.RecordBatch.from_pylist(examples, SCHEMA), tally
+        return pa.RecordBatch.from_pylist(rows, SCHEMA), tally
 
-    def _examples(self, reader: RecordReader, counts: Counter[str]) -> list[Record]:
+    def _rows(self, reader: RecordReader, tally: Tally) -> list[Record]:
         content = reader.read(self.only_prompts)
-        text, is_document = json.dumps(content, sort_keys=True, default=str), isinstance(content, str)
-        marked = self._windows(content) if isinstance(content, str) else self._chat_examples(content, counts)
-        if self.vocabulary and (largest := max(max(ids) for ids, _ in marked)) >= self.vocabulary:
-            raise Unusable(
-                f"with the token {self.chat.backend.id_to_token(largest)}, which the model's embedding lacks"
-            )
-        counts["escaped"] += self.chat.escaped(content) != content
-        counts["joined"] += bool(reader.joined)
-        for total in ("tokens", "unsplit_tokens")[: 1 + is_document]:
-            counts[total] += sum(len(ids) for ids, _ in marked)
-        text_hash = xxhash.xxh64_intdigest(text.encode()) >> 1
-        if is_document:  # its windows do not overlap, so one may be held out without the others
-            hashes = [xxhash.xxh64_intdigest(b"", text_hash + index) >> 1 for index in range(len(marked))]
-            return [{"ids": i, "in_reply": r, "hash": h, "part": 0} for (i, r), h in zip(marked, hashes, strict=True)]
-        return [{"ids": i, "in_reply": r, "hash": text_hash, "part": part} for part, (i, r) in enumerate(marked)]
+        escaped, text = self.chat.escaped(content), json.dumps(content, sort_keys=True, default=str).encode()
+        if isinstance(content, str):
+            examples = self._windows(escaped)
+            counts = {"tokens": sum(len(example.ids) for example in examples)}
+        else:
+            examples, counts = self._chat_examples(content)
+        if self.vocabulary and (largest := max(max(example.ids) for example in examples)) >= self.vocabulary:
+            token = self.chat.backend.id_to_token(largest)
+            raise Unusable(f"with the token {token}, which the model's embedding lacks")
+        tally.counts.update(counts | {"records": 1, "escaped": escaped != content, "joined": reader.joined})
+        tally.unused |= dict.fromkeys(reader.unused)
+        text_hash = xxhash.xxh64_intdigest(text) >> 1
+        rows = [example._asdict() | {"hash": text_hash, "part": part} for part, example in enumerate(examples)]
+        if isinstance(content, str):  # its windows do not overlap, so each may be held out alone
+            return [row | {"hash": xxhash.xxh64_intdigest(b"", text_hash + row["part"]) >> 1} for row in rows]
+        return rows
 
-    def _chat_examples(self, conversation: Conversation, counts: Counter[str]) -> list[Marked]:
+    def _chat_examples(self, conversation: Conversation) -> tuple[list[Example], dict[str, int]]:
         """One through the last reply, and another wherever a reply and its prompt are no prefix of a later one."""
-        examples: list[Marked] = []
-        replies: list[int] = []  # in each
-        for prompt, reply, lost_reasoning in self.chat.encode_replies(conversation):
-            ids = prompt + reply
+        examples: list[Example] = []
+        replies: list[list[Reply]] = []  # of each example
+        for reply in islice(self.chat.encode_replies(conversation), 1 if self.only_prompts else None):
+            ids = reply.prompt_ids + reply.ids
             if len(ids) > self.max_length:  # cut short, it would teach not to end a turn
                 raise Unusable(f"longer than {self.max_length} tokens")
-            if not prompt:
-                raise Unusable("with an empty prompt")
-            if not examples or examples[-1][0][: len(ids)] != ids:
-                examples.append((ids, [False] * len(ids)))
-                replies.append(0)
-            examples[-1][1][len(prompt) : len(ids)] = [True] * len(reply)
-            replies[-1] += 1
-            if self.only_prompts:
-                break
-            counts["lost_reasoning"] += lost_reasoning
-        counts["unsplit_tokens"] += len(examples[0][0])
-        if len(examples) == 1:
-            return examples
-        # Their tokens grow with the square of a chat's length, so a long one keeps some that are evenly spread.
-        kept = (
-            np.linspace(0, len(examples) - 1, min(len(examples), self.max_splits or len(examples))).round().astype(int)
-        )
-        counts["replies_over_limit"] += sum(replies) - sum(replies[index] for index in kept)
-        counts.update(split_chats=1, split_examples=len(kept))
-        return [examples[index] for index in reversed(kept)]
+            if not examples or examples[-1].ids[: len(ids)] != ids:
+                examples.append(Example(ids, [False] * len(ids)))
+                replies.append([])
+            examples[-1].in_reply[len(reply.prompt_ids) : len(ids)] = [True] * len(reply.ids)
+            replies[-1].append(reply)
+        # Together they grow with the square of a chat's length, so a long one keeps some that are evenly spread.
+        count = min(len(examples), self.max_splits or len(examples))
+        kept = [index * (len(examples) - 1) // max(count - 1, 1) for index in reversed(range(count))]
+        supervised = [reply for index in kept for reply in replies[index]]
+        counts = {
+            "tokens": len(examples[0].ids),
+            "over_limit": sum(map(len, replies)) - len(supervised),
+            "lost_reasoning": 0 if self.only_prompts else sum(reply.lost_reasoning for reply in supervised),
+        }
+        if count > 1:
+            extra_tokens = sum(len(examples[index].ids) for index in kept[:-1])
+            counts |= {"split_chats": 1, "split_examples": count, "extra_tokens": extra_tokens}
+        return [examples[index] for index in kept], counts
 
-    def _windows(self, document: str) -> list[Marked]:
+    def _windows(self, document: str) -> list[Example]:
         """Each token is a target once. A window starts with BOS or, for want of one, with the token before it."""
         chat, step = self.chat, self.max_length - 1
         if not chat.eos_ids or not step:
             raise Unusable("of plain text, which needs an EOS token and a data.max_length of at least 2")
         eos = chat.tokenizer.eos_token_id
-        ids = [*chat.encode(chat.escaped(document)), chat.eos_ids[0] if eos is None else eos]
+        ids = [*chat.encode(document), chat.eos_ids[0] if eos is None else eos]
         windows = [(chat.opening or [ids[at]]) + ids[at + 1 : at + 1 + step] for at in range(0, len(ids) - 1, step)]
         if self.only_prompts:  # the model continues the first half of each
-            windows = [window[: len(window) // 2] + ids[-1:] for window in windows]
-            return [(window, [False] * (len(window) - 1) + [True]) for window in windows]
-        return [(window, [False] + [True] * (len(window) - 1)) for window in windows]
+            halves = [window[: len(window) // 2] for window in windows]
+            return [Example(half + ids[-1:], [False] * len(half) + [True]) for half in halves]
+        return [Example(window, [False] + [True] * (len(window) - 1)) for window in windows]
 
 
 def tokenize(
@@ -153,24 +123,10 @@ def tokenize(
     corpus, options = records.corpus, (max_length, only_prompts, max_splits, vocabulary)
     key = cache_key(records.version, corpus.columns, records.sample, chat.fingerprint(), options)
     examples, notes = cached(key, partial(_encoded, records, Encoder(chat, corpus.columns, *options)))
-    tally = Tally(Counter(notes["counts"]), notes["faults"], notes["columns"])
-    report = "; ".join(f"{n:,} {fault} (first: {records.unit} {first})" for fault, (n, first) in tally.faults.items())
-    for setting, name in corpus.columns.model_dump(exclude={"ignore"}).items():
-        if name and tally.columns and plain(name) not in map(plain, tally.columns):
-            raise BitMTPError(
-                f"data.columns.{setting}={name} is none of the columns of {corpus}: {_names(tally.columns)}"
-            )
-    if examples is None:
-        found = f": {report}. It has the columns {_names(tally.columns)}" if report else ""
-        raise BitMTPError(f"{corpus} has no usable records{found}")
-    if unused := [name for name, is_unused in tally.columns.items() if is_unused]:
-        log.warning(f"Columns of {corpus} that are not used: {_names(unused)}")
-    notices = tuple(notice.format_map(tally.counts) for name, notice in NOTICES.items() if tally.counts[name])
-    for notice in notices:
-        log.warning(f"In {corpus}, {notice}")
-    if dropped := sum(count for count, _ in tally.faults.values()):
-        log.warning(f"Dropped {dropped:,} of {dropped + tally.counts['records']:,} records of {corpus}: {report}")
-    return replace(examples, notices=notices)
+    tally = Tally(**notes | {"counts": Counter(notes["counts"])})
+    tally.report(records)
+    assert examples is not None
+    return replace(examples, notices=tally.notices())
 
 
 def texts(records: Records) -> Iterator[str]:
@@ -205,7 +161,3 @@ def _batches(records: Numbered) -> Iterator[Batch]:
             batch, characters = [], 0
     if batch:
         yield batch
-
-
-def _names(columns: Iterable[str]) -> str:
-    return shorten(", ".join(map(repr, columns)), 1000)

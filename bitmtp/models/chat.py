@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ CHATML = (
 # Put inside a special token that a user typed, so that the tokenizer misses it; its normaliser then takes it out again.
 # Plain letters pass unchanged through a template's filters.
 ESCAPE = "qzxjescapedvkqz"
+CACHED_TURNS = 1024
 BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
 
 
@@ -142,7 +143,6 @@ class Chat:
     def encode_replies(self, conversation: Conversation) -> Iterator[Reply]:
         """Each reply that has weight, from the last to the first."""
         messages, tools = self.template.adapted(self.escaped(conversation))
-        turn_ids = cache(self._ids)
         for index, message in reversed(list(enumerate(messages))):
             if message["role"] != "assistant" or message.get("weight") == 0:
                 continue
@@ -150,13 +150,13 @@ class Chat:
             prompt = self.template.prompt(history, self.thinking)
             text, lost_reasoning = self.template.reply(history, prompt, message, self.thinking)
             text = "".join(self._turn_ends.split(text, maxsplit=1)[:2])
-            before, both = self._ids_by_turn(prompt, turn_ids), self._ids_by_turn(prompt + text, turn_ids)
+            before, both = self._ids_by_turn(prompt), self._ids_by_turn(prompt + text)
             # A token may span the boundary, as with BitNet's "Assistant: ". The model cannot take back its prompt.
             ids = both[len(before) :] if both[: len(before)] == before else self._continuing_ids(text)
-            end = next((place for place, id_ in enumerate(ids, 1) if id_ in self.eos_ids), None)
-            if end is None:
+            ends = [ids.index(id_) for id_ in self.eos_ids if id_ in ids]
+            if not ends:
                 raise Unusable("where the chat template does not end the reply with an EOS token")
-            yield Reply(self._opened(before), ids[:end], lost_reasoning)
+            yield Reply(self._opened(before), ids[: min(ends) + 1], lost_reasoning)
 
     def escaped(self, value: Any) -> Any:
         """With every special token in its strings marked as text for `encode`."""
@@ -192,6 +192,7 @@ class Chat:
         ends = [added[id_] for id_ in self.eos_ids if id_ in added]
         always_matched = (re.escape(end.content) for end in ends if not end.normalized and not end.single_word)
         self._turn_ends = re.compile(f"({_any_of(always_matched)})")
+        self._turn_ids = lru_cache(CACHED_TURNS)(self._ids)
         vars(self).pop("_unescaping", None)
 
     @cached_property
@@ -215,13 +216,13 @@ class Chat:
         except TypeError:  # how the tokenizer refuses half of a surrogate pair
             raise Unusable("with broken Unicode") from None
 
-    def _ids_by_turn(self, text: str, turn_ids: Callable[[str], list[int]]) -> list[int]:
+    def _ids_by_turn(self, text: str) -> list[int]:
         """Equal to `_ids`, since no token spans an end of turn. A chat's prompts share most of their turns."""
         parts = self._turn_ends.split(text)
-        ids = list(turn_ids("".join(parts[:2])))
+        ids = list(self._turn_ids("".join(parts[:2])))
         for index in range(1, len(parts), 2):
             if turn := "".join(parts[index + 1 : index + 3]):
-                ids += turn_ids(parts[index] + turn)[1:]
+                ids += self._turn_ids(parts[index] + turn)[1:]
         return ids
 
     def _continuing_ids(self, text: str) -> list[int]:

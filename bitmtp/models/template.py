@@ -80,7 +80,7 @@ class ChatTemplate:
         writes_block = opened or bool(may_think and thinking and reasoning)
         if whole.startswith(prompt) and not writes_block:
             return ReplyText(whole[len(prompt) :], bool(reasoning))
-        header = commonprefix([whole, ending_with({"role": "assistant", "content": STAND_IN}).rpartition(STAND_IN)[0]])
+        header = commonprefix([whole, ending_with({"role": "assistant", "content": STAND_IN}).rsplit(STAND_IN, 1)[0]])
         if writes_block:
             opening = "" if opened else f"{THINK}\n"
             return ReplyText(f"{opening}{reasoning}\n{END_THINK}\n\n{whole[len(header) :]}", False)
