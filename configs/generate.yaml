@@ -6,6 +6,7 @@ defaults:
   - _self_
 
 chat: true # false continues the prompt as plain text
+tools: null # a JSON file with the schemas of functions that the model may call
 max_new_tokens: 512
 stop: []
 seed: null # for sampling; null draws one, and prints it

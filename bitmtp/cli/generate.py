@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from pathlib import Path
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -11,11 +12,13 @@ from bitmtp.cli.models import choose_model, load_engine, open_checkpoint
 from bitmtp.engine.modes import Mode
 from bitmtp.engine.settings import EngineSettings
 from bitmtp.errors import BitMTPError
+from bitmtp.files import read_jsonl
 
 
 class GenerateSettings(EngineSettings):
     decode: Mode | None = None
     chat: bool
+    tools: Path | None
     max_new_tokens: PositiveInt
     stop: list[str]
     seed: NonNegativeInt | None
@@ -26,10 +29,13 @@ def run(prompt: str | None, settings: GenerateSettings) -> None:
         prompt = standard_input().removesuffix("\n")
     if not prompt:
         raise BitMTPError('pass prompt="..." or pipe the prompt in')
+    if settings.tools and not settings.chat:
+        raise BitMTPError("tools apply only to a chat prompt, not with chat=false")
+    tools = read_jsonl(settings.tools.expanduser()) if settings.tools else None
     path, announcement = choose_model(settings.model)
     print(announcement, file=sys.stderr)
     engine = load_engine(open_checkpoint(path, settings.model), settings)
-    request = [{"role": "user", "content": prompt}] if settings.chat else prompt
+    request = engine.chat.render([{"role": "user", "content": prompt}], tools) if settings.chat else prompt
     stream = engine.stream(
         request,
         settings.decode,

@@ -12,10 +12,11 @@ from bitmtp.errors import AlreadyDone, BitMTPError
 from bitmtp.evaluation.published import SIZES
 from bitmtp.evaluation.task import Sample
 from bitmtp.files import check_version, locked, read_json, require_unused, staged, write_json
+from bitmtp.models.messages import RENDERING_VERSION
 
 FORMAT_VERSION = 3
 # Raise these when the same item gets another prompt, or the same reply another mark. Reports keep versions apart.
-PROMPT_VERSION, SCORING_VERSION = 2, 2
+PROMPT_VERSION, SCORING_VERSION = RENDERING_VERSION, 2
 CONDITIONS, SAMPLES, RESULTS = "evaluation.json", "samples.jsonl", "results.json"
 PACKAGES = ("bitmtp", "torch", "triton", "transformers", "lm-eval", "evalplus", "math-verify")
 # Version 1 had no evaluation.json, ran greedily at batch 1, and did not record the rest.

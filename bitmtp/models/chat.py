@@ -12,10 +12,18 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import PreTrainedTokenizerFast
 
 from bitmtp.errors import BitMTPError, one_line
-from bitmtp.models.messages import END_THINK, THINK, Conversation, Message, Tool, Unusable, read_conversation
+from bitmtp.models.messages import (
+    END_THINK,
+    RENDERING_VERSION,
+    THINK,
+    Conversation,
+    Message,
+    Tool,
+    Unusable,
+    read_conversation,
+)
 from bitmtp.models.template import ChatTemplate
 
-RENDERING_VERSION = 2  # goes up when the same messages or records give other ids
 THINKING_KEY = "bitmtp_thinking"  # in tokenizer_config.json
 TURN_END, MASK = "<|im_end|>", "<|mask|>"
 SPECIAL = (TURN_END, "<|im_start|>", MASK)

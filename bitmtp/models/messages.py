@@ -10,6 +10,7 @@ from bitmtp.errors import BitMTPError, one_line
 Message = dict[str, Any]
 Tool = dict[str, Any] | Callable[..., Any]  # a JSON schema, or a function with type hints and a docstring
 
+RENDERING_VERSION = 2  # goes up when the same messages or records give other ids
 THINK, END_THINK = "<think>", "</think>"
 ROLES = {
     "system": "system", "developer": "system",

@@ -19,8 +19,8 @@ from bitmtp.data.settings import Corpus, DataSettings
 from bitmtp.errors import BitMTPError
 from bitmtp.files import read_json
 from bitmtp.models.architecture import STATED, Architecture
-from bitmtp.models.chat import RENDERING_VERSION
 from bitmtp.models.checkpoint import Checkpoint
+from bitmtp.models.messages import RENDERING_VERSION
 from bitmtp.models.source import MODEL_FOLDER, locate
 from bitmtp.training.checkpoints import read_progress
 from bitmtp.training.objective import objective_class

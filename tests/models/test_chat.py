@@ -1,13 +1,15 @@
+import json
 import random
 import re
 from itertools import groupby
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from bitmtp import BitMTPError
+from bitmtp import BitMTPError, Engine
 from bitmtp.data.examples import Encoder
 from bitmtp.data.settings import Columns
 from bitmtp.models.chat import Chat
@@ -242,3 +244,11 @@ def test_a_learned_tokenizer_takes_any_text(text):
 def test_transformers_reads_a_learned_tokenizer_as_we_do(run):
     text = "Ada has 12 plums,  and naïve 猫s.\n"
     assert AutoTokenizer.from_pretrained(run / "model").encode(text) == Chat.load(run / "model", []).encode(text)
+
+
+def test_the_command_gives_the_model_its_tools(command, run):
+    Path("tools.json").write_text(json.dumps(TOOLS))
+    engine = Engine.from_pretrained(run)
+    expected, without = (engine.generate(engine.chat.encode_prompt([ASKED], t), "ar", 30).text for t in (TOOLS, None))
+    said = command("generate", f"model.path={run}", "prompt=How many?", "tools=tools.json", "max_new_tokens=30")
+    assert said == f"{expected}\n" != f"{without}\n"

@@ -1,5 +1,6 @@
 """What a run reads: it is pinned or hashed, and what cannot work is refused before the long work."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -189,3 +190,28 @@ def test_a_run_says_that_it_rounds_a_float_model_and_what_that_cost(run, log):
     assert said.splitlines()[-1].startswith("Warning: this model is worse than the original")
     quick("model.path=float", "model.weights=float", "trainer.max_steps=0", "out=unchecked")
     assert "nothing was held out" in log().splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"text": "Once upon a time."}, "it gives 25 examples, not 24"),
+        ({"question": "When?", "context": "In 1902.", "answer": "1902"}, "1 prompts are joined by their context"),
+    ],
+)
+def test_an_old_run_whose_data_is_now_read_otherwise_is_refused(record, cause):
+    with Path("records.jsonl").open("a") as file:
+        print(json.dumps(record), file=file)
+    options = f"data.path={Path.cwd()}/records.jsonl", "out=run"
+    interrupted(*options)
+    as_format_2(RUN)
+    edit_json(RUN / "run.json", examples=24 + ("text" not in record))  # as that release counted them
+    with pytest.raises(BitMTPError, match=f"cannot resume run: the release that began it .*now {cause}"):
+        train(*SIX_STEPS, *options)
+
+
+def test_distilling_keeps_plain_text_and_the_model_remembers_thinking(run, log):
+    Path("book.txt").write_text("Ada has 12 plums. " * 40)
+    options = f"model.path={run}", "objective=distill", "model.thinking=true", "data.max_length=32"
+    model = quick(*options, "data.path=book.txt", "trainer.max_steps=1", "out=run")
+    assert "The starting model wrote 0 replies" in log() and Engine.from_pretrained(model).chat.thinking is True
