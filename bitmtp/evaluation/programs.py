@@ -57,18 +57,19 @@ def extract_program(reply: str, entry_point: str) -> str:
     for blocks in (FENCED.findall(reply), [("", reply, "")]):
         statements = [s for number, (_, code, end) in enumerate(blocks) for s in _statements(code, number, not end)]
         if candidates := [statement for statement in statements if entry_point in statement.binds]:
-            chosen = max(reversed(candidates), key=lambda s: (_is_solution(s, entry_point), not s.maybe_cut))
-            kept = _needed(list(_without_examples(statements, chosen, entry_point)), entry_point)
+            chosen = max(reversed(candidates), key=_rank)
+            kept = _needed(list(_without_examples(statements, chosen, entry_point)), chosen, entry_point)
             kept.sort(key=lambda s: (not s.code.startswith("from __future__"), not _is_late_import(s, chosen)))
             return "\n".join(statement.code for statement in kept)
     return ""
 
 
-def _is_solution(statement: Statement, entry_point: str) -> bool:
-    """As opposed to a bare signature, or to an example that reuses the name."""
-    if isinstance(statement.node, ast.FunctionDef):
-        return any(isinstance(node, ast.Return | ast.Yield) and node.value for node in ast.walk(statement.node))
-    return statement.is_definition or not (isinstance(statement.node, IMPORTS) or entry_point in statement.reads)
+def _rank(statement: Statement) -> tuple[bool, ...]:
+    """A function comes before an alias or an example that reuses its name, and those before a bare signature."""
+    node = statement.node
+    returns = any(isinstance(part, ast.Return | ast.Yield) and part.value for part in ast.walk(node))
+    is_stub = isinstance(node, IMPORTS) or (isinstance(node, ast.FunctionDef) and not returns)
+    return not is_stub, statement.is_definition, not statement.maybe_cut
 
 
 def _is_late_import(statement: Statement, chosen: Statement) -> bool:
@@ -78,7 +79,7 @@ def _is_late_import(statement: Statement, chosen: Statement) -> bool:
 def _without_examples(statements: list[Statement], chosen: Statement, entry_point: str) -> Iterator[Statement]:
     """Examples call the entry point, read input, or use the results of other examples."""
     reads = _reads_of_definitions(statements)
-    of_examples, bound, past_chosen = {entry_point, "input", "__name__"}, set(BUILT_INS), False
+    of_examples, bound, past_chosen = {entry_point, "input"}, set(BUILT_INS), False
     for statement in statements:
         binds, past_chosen = statement.binds, past_chosen or statement is chosen
         if statement is not chosen:
@@ -86,7 +87,8 @@ def _without_examples(statements: list[Statement], chosen: Statement, entry_poin
                 continue  # a later block may only supply what is missing
             if not (statement.is_definition or isinstance(statement.node, IMPORTS)):
                 used = _closure(statement.reads - _names(statement.assigned), reads)
-                if used & of_examples or (past_chosen and binds & BUILT_INS):  # as in `list = [1, 2]`
+                shadows = past_chosen and binds & BUILT_INS  # as in `list = [1, 2]`
+                if used & of_examples or shadows or statement.code.startswith("if __name__"):
                     of_examples |= binds - bound
                     continue
         bound |= binds
@@ -94,8 +96,8 @@ def _without_examples(statements: list[Statement], chosen: Statement, entry_poin
         yield statement
 
 
-def _needed(statements: list[Statement], entry_point: str) -> list[Statement]:
-    """Whatever the helpers and the entry point use. Tests go, and so do the packages that only they import."""
+def _needed(statements: list[Statement], chosen: Statement, entry_point: str) -> list[Statement]:
+    """Whatever the entry point and the helpers beside it use. Tests go, with the packages that only they import."""
     reads = _reads_of_definitions(statements)
     fixed = BUILT_INS.union(reads, *(s.binds for s in statements if isinstance(s.node, IMPORTS)))
     changes = [s.binds | _names(s.assigned) | (_closure(_names(s.calls), reads) - fixed) for s in statements]
@@ -103,7 +105,8 @@ def _needed(statements: list[Statement], entry_point: str) -> list[Statement]:
     for statement, changed in zip(statements, changes, strict=True):
         for name in changed:
             uses.setdefault(name, set()).update(statement.reads)
-    helpers = [name for name in reads if entry_point not in _closure([name], reads)]
+    beside = _reads_of_definitions([statement for statement in statements if statement.block == chosen.block])
+    helpers = [name for name in beside if entry_point not in _closure([name], reads)]
     settings = {s.code: s.reads for s in statements if SETTING.match(s.code) or _imports_standard_library(s.node)}
     needed = _closure({entry_point}.union(helpers, *settings.values()), uses)
     return [s for s, changed in zip(statements, changes, strict=True) if changed & needed or s.code in settings]

@@ -72,6 +72,9 @@ DOUBLING_REPLIES = {
     "mutual recursion": fenced(f"def g(x):\n    return x and 2 + f(x - 1)\n{USES_G}"),
     "an example shadows a built-in": fenced("def f(x):\n    return sum([x, x])\nsum = 10\nprint(f(sum))"),
     "an example shadows the function": fenced(f"{RIGHT}\nf = f(2)"),
+    "an example reuses the name": fenced(f"{RIGHT}\nf = 0"),
+    "a logger": fenced("import logging\nlog = logging.getLogger(__name__)\ndef f(x):\n    return log and x * 2"),
+    "another program later": fenced(RIGHT) + fenced("import absent\n@absent.route\ndef home():\n    return 1"),
     "an example fails": fenced(f"{RIGHT}\nx = absent(1)\ny = f(x)\nwhile True:\n    print(f(int(input())))"),
 }
 

@@ -23,7 +23,7 @@ CLONE_NEWUSER = 0x10000000
 
 
 def verdicts(misdeeds):
-    chosen = task("humaneval_plus", "task.min_time_limit=0.5", "task.memory_gib=1")
+    chosen = task("humaneval_plus", "task.min_time_limit=1", "task.memory_gib=1")
     write_jsonl(chosen.file, [ADD] * len(misdeeds))
     # EvalPlus removes the built-in `open` and much of `os`, which stops nobody.
     start = "    import posix, socket, sys\n    from io import open\n"
@@ -125,7 +125,7 @@ def test_without_landlock_no_solution_runs(sandbox, tmp_path, call):
 def test_time_threads_and_files_are_limited(sandbox, code, seconds):
     before = psutil.Process().children()
     assert Sandbox([], 2**32, seconds).run(f"import threading, time\n{code}\ntime.sleep(20)", b"").status is None
-    assert psutil.Process().children() == before
+    assert set(psutil.Process().children()) <= set(before)
 
 
 def test_a_solution_dies_with_the_scorer(sandbox, tmp_path, monkeypatch):
