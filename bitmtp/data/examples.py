@@ -18,7 +18,7 @@ from bitmtp.data.formats import Numbered, Place, Record
 from bitmtp.data.records import Records
 from bitmtp.data.settings import MAX_SPLITS, Columns
 from bitmtp.data.tally import Tally
-from bitmtp.data.workers import parallel_map
+from bitmtp.data.workers import naming_dead_workers, parallel_map
 from bitmtp.models.chat import Chat, Reply
 from bitmtp.models.messages import Conversation, Unusable
 from bitmtp.models.template import ToolSupport, tools_as_text
@@ -122,7 +122,8 @@ def tokenize(
     """The usable examples. What is dropped, changed or left unused is reported. `vocabulary` is the embedding's."""
     corpus, options = records.corpus, (max_length, only_prompts, max_splits, vocabulary)
     key = cache_key(records.version, corpus.columns, records.sample, chat.fingerprint(), options)
-    examples, notes = cached(key, partial(_encoded, records, Encoder(chat, corpus.columns, *options)))
+    with naming_dead_workers("tokenising"):
+        examples, notes = cached(key, partial(_encoded, records, Encoder(chat, corpus.columns, *options)))
     tally = Tally(**notes | {"counts": Counter(notes["counts"])})
     tally.report(records)
     assert examples is not None
@@ -144,7 +145,7 @@ def texts(records: Records) -> Iterator[str]:
 def _encoded(records: Records, encoder: Encoder, notes: Notes) -> Iterator[pa.RecordBatch]:
     total = Tally()
     with tqdm(desc=f"Tokenising {records.corpus}", unit=" examples", delay=2, mininterval=1) as bar:
-        for examples, tally in parallel_map(encoder, _batches(iter(records)), "tokenising"):
+        for examples, tally in parallel_map(encoder, _batches(iter(records))):
             total.add(tally)
             bar.update(len(examples))
             yield examples

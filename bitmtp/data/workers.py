@@ -3,6 +3,7 @@
 import signal
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -24,8 +25,8 @@ class Items(Dataset):
         return item
 
 
-def parallel_map(function: Callable[[Item], Result], items: Iterator[Item], work: str) -> Iterator[Result]:
-    """Results in order, with few items in memory at once. `work` names the job in an error."""
+def parallel_map(function: Callable[[Item], Result], items: Iterator[Item]) -> Iterator[Result]:
+    """Results in order, with few items in memory at once."""
     first = list(islice(items, min(joblib.cpu_count(), MAX_WORKERS)))
     if len(first) < 2 or sys.platform != "linux":  # elsewhere a worker cannot be forked safely
         yield from map(function, chain(first, items))
@@ -40,9 +41,15 @@ def parallel_map(function: Callable[[Item], Result], items: Iterator[Item], work
         multiprocessing_context="fork",
         generator=torch.Generator(),  # or it would draw from the run's
     )
+    yield from loader
+
+
+@contextmanager
+def naming_dead_workers(work: str) -> Iterator[None]:
+    """Around all the code that reads `parallel_map`, since PyTorch reports a death from a signal handler."""
     try:
-        yield from loader
-    except RuntimeError as error:
+        yield
+    except Exception as error:
         if "DataLoader worker (pid" not in str(error):
             raise
         raise BitMTPError(f"a worker process died while {work}: it was killed, or memory ran out") from None

@@ -36,6 +36,14 @@ TOKENIZER_RECORDS = 100_000
 class InputsChanged(BitMTPError):
     """An unfinished run cannot go on, because what it read is no longer the same."""
 
+    remedy = "Restore it"
+
+
+class ReadOtherwise(InputsChanged):
+    """Its data is unchanged, but this release makes other examples of it."""
+
+    remedy = "Finish it with that release"
+
 
 class Prepared(NamedTuple):
     out: Path
@@ -73,7 +81,8 @@ def prepare(settings: TrainSettings, unfinished: list[UnfinishedRun], device: to
             return _prepare(settings.model_copy(update={"out": run.folder}), run.inputs, device, ranks)
         except InputsChanged as change:
             if run.folder == settings.out:
-                raise BitMTPError(f"cannot resume {run.folder}: {change}. Restore it, or choose another out=") from None
+                advice = f"{change.remedy}, or choose another out="
+                raise BitMTPError(f"cannot resume {run.folder}: {change}. {advice}") from None
             log.warning(f"Not resuming {run.folder}, which has these settings: {change}")
     return _prepare(settings, None, device, ranks)
 
@@ -186,12 +195,11 @@ def _completed(inputs: Inputs, settings: TrainSettings) -> Inputs:
 
 
 def _require_same_examples(pinned: Inputs, examples: Examples, notices: list[str]) -> None:
-    """The data is unchanged, but this release may read it otherwise than the one that began the run."""
     changes = notices if pinned.rendering != RENDERING_VERSION else []
     if pinned.examples not in (None, len(examples)):
         changes = [f"it gives {len(examples):,} examples, not {pinned.examples:,}", *changes]
     if changes:
-        raise InputsChanged(f"the release that began it read its data otherwise (now {changes[0]})")
+        raise ReadOtherwise(f"the release that began it read its data otherwise (now {changes[0]})")
 
 
 def _require_same_start(start: Start, checkpoint: Checkpoint | None, settings: TrainSettings) -> None:
@@ -200,6 +208,8 @@ def _require_same_start(start: Start, checkpoint: Checkpoint | None, settings: T
         configs = start.architecture.config, saved.model.architecture.config
         same_config = all(getattr(configs[0], key) == getattr(configs[1], key) for key in STATED)
         if not same_config or start.chat.backend.get_vocab() != saved.chat().backend.get_vocab():
+            if not checkpoint:
+                raise ReadOtherwise("the release that began it learned another tokenizer from its data")
             raise InputsChanged("its starting model has another config or tokenizer than when it began")
     if checkpoint and settings.objective.learns_from_start and not checkpoint.source.revision:
         written = max(entry.file.stat().st_mtime for entry in checkpoint.shards.entries.values())
