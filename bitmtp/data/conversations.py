@@ -65,7 +65,7 @@ class RecordReader:
         self._keys = {plain(key): key for key, value in record.items() if value is not None}
         # `answer` wins over `Answer`, unless the user names that.
         named = columns.messages, columns.prompt, columns.reply, columns.text, columns.system
-        self._keys |= {plain(key): key for key in (*self._keys, *named) if record.get(key or "") is not None}
+        self._keys |= {plain(key): key for key in (*self._keys, *named) if key and record.get(key) is not None}
         self.joined = False  # whether a passage or choices became part of the prompt
 
     def read(self, only_prompts: bool = False) -> Conversation | str:

@@ -124,7 +124,7 @@ def tokenize(
     key = cache_key(records.version, corpus.columns, records.sample, chat.fingerprint(), options)
     with naming_dead_workers("tokenising"):
         examples, notes = cached(key, partial(_encoded, records, Encoder(chat, corpus.columns, *options)))
-    tally = Tally(**notes | {"counts": Counter(notes["counts"])})
+    tally = Tally(Counter(notes.pop("counts")), **notes)
     tally.report(records)
     assert examples is not None
     return replace(examples, notices=tally.notices())

@@ -172,8 +172,9 @@ class Chat:
             return self._escape_points.sub(lambda first: first[0] + ESCAPE, value)
         if isinstance(value, dict):
             return {self.escaped(key): self.escaped(item) for key, item in value.items()}
-        if isinstance(value, Conversation):
-            return Conversation(*map(self.escaped, value))
+        if isinstance(value, Conversation):  # a role is ours, and may itself be a special token
+            messages = [self.escaped(message) | {"role": message["role"]} for message in value.messages]
+            return Conversation(messages, self.escaped(value.tools))
         return list(map(self.escaped, value)) if isinstance(value, list | tuple) else value
 
     def decode(self, ids: Sequence[int], continuing: bool = False, special: bool = False) -> str:
