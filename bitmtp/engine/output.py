@@ -68,7 +68,6 @@ class Detokenizer:
     def __init__(self, chat: "Chat", continuing: bool) -> None:
         self._chat, self._continuing = chat, continuing
         self._pending: list[int] = []
-        self.uncertain = ""  # the pending tokens' text, which later bytes may change
 
     def step(self, token: int) -> str:
         chat, alone = self._chat, self._continuing and not self._pending
@@ -77,16 +76,20 @@ class Detokenizer:
         if token in chat.special_tokens:
             return ""
         self._pending.append(token)
-        self.uncertain = chat.decode(self._pending, self._continuing)
-        if self.uncertain.endswith("\N{REPLACEMENT CHARACTER}") or not chat.ends_bytes(token):
+        if not chat.ends_bytes(token) or self.uncertain().endswith("\N{REPLACEMENT CHARACTER}"):
             return ""
+        piece = self.flush()
         if alone:
-            chat.whole_pieces[token] = self.uncertain
-        return self.flush()
+            chat.whole_pieces[token] = piece
+        return piece
+
+    def uncertain(self) -> str:
+        """The pending tokens' text, which later bytes may change."""
+        return self._chat.decode(self._pending, self._continuing) if self._pending else ""
 
     def flush(self) -> str:
-        piece, self._continuing = self.uncertain, self._continuing or bool(self._pending)
-        self._pending, self.uncertain = [], ""
+        piece, self._continuing = self.uncertain(), self._continuing or bool(self._pending)
+        self._pending = []
         return piece
 
 
@@ -177,7 +180,7 @@ class Transcript:
                 generation.pieces.append(piece := detokenizer.flush() if mark else detokenizer.step(token))
                 if stops is None:
                     text += piece
-                elif stops.add(piece + mark, detokenizer.uncertain):
+                elif stops.add(piece + mark, detokenizer.uncertain()):
                     return self._close("stop", text)
             if len(generation.token_ids) == self._max_new_tokens:
                 return self._close("length", text)

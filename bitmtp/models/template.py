@@ -42,7 +42,7 @@ class ChatTemplate:
         return DATE if CLOCK.search(str(self.tokenizer.chat_template)) else None
 
     def adapted(self, conversation: Conversation) -> Conversation:
-        """With as text whatever of its tool use the template cannot render."""
+        """Tool use that the template cannot render becomes text."""
         messages, tools = conversation
         uses_tools = tools or any("tool_calls" in message or message["role"] == "tool" for message in messages)
         return tools_as_text(conversation, self._tool_support) if uses_tools else conversation
@@ -67,9 +67,8 @@ class ChatTemplate:
         if may_think or not reasoning:
             whole = ending_with(message)
             rest = whole[len(prompt) :]
-            if whole.startswith(prompt) and all(
-                part in rest for part in (reasoning, answer.strip(), END_THINK * opened)
-            ):
+            is_complete = reasoning in rest and answer.strip() in rest and (END_THINK in rest or not opened)
+            if whole.startswith(prompt) and is_complete:
                 return ReplyText(rest, False)
 
         # The template writes a finished turn unlike its own prompt, or without its reasoning. Find the answer alone.
