@@ -19,9 +19,8 @@ from bitmtp import Engine
 from bitmtp.benchmark.random_weights import with_random_drafter
 from bitmtp.benchmark.steps import DRAFTING
 from bitmtp.engine.modes import MODES, Mode
-from bitmtp.engine.passes import make_pass, make_rules, make_tree_pass
-from bitmtp.engine.runtime import Runtime
 from bitmtp.engine.sampling import GREEDY, Sampling
+from bitmtp.kernels import reference
 from bitmtp.models.architecture import Architecture
 from bitmtp.models.forms import Packed
 from bitmtp.models.model import Model, new_quantization
@@ -30,6 +29,7 @@ from bitmtp.quant.packing import PackedMatrix, Weight
 
 # Generation, multiprocessors, and the KiB of shared memory that one program may have.
 CARDS = {"rtx3090": (86, 82, 99), "orin-nx": (87, 8, 163), "rtx4090": (89, 128, 99), "h100": (90, 132, 227)}
+LARGE_BATCH = 256
 WITH_TREE = "--tree"
 WIDTHS = [MODES["ar"], *(Mode(name="fused", lookahead=None, rows=rows) for rows in (16, 32, 64))]
 
@@ -69,25 +69,15 @@ def main(card: str, *overrides: str) -> None:
     with (
         patch.object(triton.JITFunction, "__getitem__", compile_only),
         patch.object(torch.cuda, "get_device_properties", return_value=gpu),
+        patch("bitmtp.kernels.triton.compile_ahead", reference.compile_ahead),  # its own would also load the kernels
     ):
         model = with_random_drafter(model, torch.device("cpu")) if WITH_TREE in sys.argv else model
         engine = Engine(model, device="cpu", dtype=config.dtype or "bfloat16", kernels="triton")
-        decoder = engine.decoder(1)
-        engine.logits([0])
-        for mode in WIDTHS:
-            sampled = (Sampling(temperature=1, top_k=2, top_p=0.5) if mode.rows == 16 else GREEDY).stages
-            rules = make_rules(mode, DRAFTING)
-            make_pass(engine.transformer, decoder.cache, decoder.batch, rules, sampled, Runtime(graphs=False))()
-        if model.drafter:
-            make_tree_pass(
-                engine.transformer,
-                engine.drafter,
-                decoder.cache,
-                decoder.batch,
-                16,
-                GREEDY.stages,
-                Runtime(graphs=False),
-            )()
+        sampled = Sampling(temperature=1, top_k=2, top_p=0.5).stages
+        passes = [(mode, 1, sampled if mode.rows == 16 else GREEDY.stages) for mode in WIDTHS]
+        passes += [(MODES["ar"], LARGE_BATCH, GREEDY.stages)]
+        passes += [(engine.mode("tree"), 1, GREEDY.stages)] if model.drafter else []
+        engine.runner.compile(passes, with_drafter=bool(model.drafter))
 
     largest = max(compiled, key=lambda kernel: kernel.metadata.shared)
     size = largest.metadata.shared / 1024

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from bitmtp.data.stories import stories
 from bitmtp.evaluation.task import build_task
-from bitmtp.kernels.operands import Rows
+from bitmtp.kernels.operands import PAGE, Rows
 from bitmtp.models.chat import Chat
 from bitmtp.models.messages import read_conversation
 
@@ -93,9 +93,25 @@ def chain_and_blocks(cached, device=DEVICE):
     slots = torch.tensor(cached, device=device)[:, None] + torch.arange(11, device=device)
     parents = slots[:, [0, 1, 2, 3, 4, 1, 1, 1, 4, 4, 4]].contiguous()
     depths = torch.tensor([0, 0, 0, 0, 0, 1, 2, 3, 1, 2, 3], device=device)
-    return Rows(
-        torch.zeros_like(slots), slots, parents + depths, parents, torch.arange(len(cached), device=device).flip(0)
-    )
+    return Rows(torch.zeros_like(slots), slots, parents + depths, parents, page_tables(cached, device))
+
+
+def page_tables(cached, device=DEVICE):
+    """Pages in no order, with room for a pass after what each sequence has cached."""
+    return torch.randperm(len(cached) * (max(cached) // PAGE + 2), dtype=torch.int32).view(len(cached), -1).to(device)
+
+
+def stream(monkeypatch, workers, kv_heads):
+    """Gives a small batch, with `kv_heads` in all, the attention of a large one."""
+    from bitmtp.kernels.triton import attention
+
+    monkeypatch.setattr(attention, "STREAM_FROM", 1)
+    for name in ("WORKERS", "TREE_WORKERS"):
+        monkeypatch.setattr(attention, name, (workers - 0.5) * kv_heads / attention.card().multiprocessors)
+
+
+def random_cache(rows, kv_heads, size, dtype=torch.float32):
+    return torch.randn(rows.pages.numel(), 2 * kv_heads, PAGE, size, device=rows.pages.device).to(dtype)
 
 
 def relative_error(actual, expected):

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from dataclasses import is_dataclass
+from itertools import count
 from statistics import median
 from typing import NamedTuple
 
@@ -32,8 +33,8 @@ class Workload(NamedTuple):
     repeats: int
     sampling: Sampling
 
-    def prompts(self, architecture: Architecture) -> list[list[int]]:
-        rng = random.Random(0)
+    def prompts(self, architecture: Architecture, seed: int = 0) -> list[list[int]]:
+        rng = random.Random(seed)
         return [rng.choices(range(architecture.config.vocab_size), k=self.context) for _ in range(self.batch_size)]
 
 
@@ -48,19 +49,25 @@ class Timing(NamedTuple):
 def time_steps(engine: Engine, workload: Workload) -> Iterator[Timing]:
     """Medians of wall-clock times through `Engine.generate_many`, after one untimed round."""
     _, new_tokens, batch_size, repeats, sampling = workload
-    prompts = workload.prompts(engine.model.architecture)
+    seeds = count()
 
     def time(mode: Mode) -> tuple[float, float, float]:
+        prompts = workload.prompts(engine.model.architecture, next(seeds))  # new ones, which the prefix cache lacks
         outs = engine.generate_many(prompts, mode, new_tokens, seed=0, batch_size=batch_size, **sampling.model_dump())
         step = sum(out.decode_seconds for out in outs) / max(out.passes for out in outs)
-        return step, outs[0].prefill_seconds, sum(out.decoded for out in outs) / sum(out.passes for out in outs)
+        prefill = sum(out.prefill_seconds for out in outs) / batch_size
+        return step, prefill, sum(out.decoded for out in outs) / sum(out.passes for out in outs)
 
     cases = [case for case in CASES if case.source == "masks" or engine.can_verify_trees]
     cases = [case for case in cases if case.source != "drafter" or engine.drafter]
     modes = [engine.mode(case, batch_size) for case in cases if case.lossless or not sampling.temperature]
     _, *rounds = [[time(mode) for mode in modes] for _ in range(repeats + 1)]  # in turn, so that drift hits all alike
     for mode, *runs in zip(modes, *rounds, strict=True):
-        yield Timing(mode.name, mode.width(engine.model.block_size), *map(median, zip(*runs, strict=True)))
+        yield Timing(
+            mode.name,
+            engine.runner.mode_at(mode, batch_size).width(engine.model.block_size),
+            *map(median, zip(*runs, strict=True)),
+        )
 
 
 def bytes_a_step(engine: Engine, workload: Workload) -> int:
@@ -70,7 +77,7 @@ def bytes_a_step(engine: Engine, workload: Workload) -> int:
     slots = workload.batch_size * (workload.context + workload.new_tokens // 2)
     return (
         _bytes([transformer.layers, head])
-        + slots * transformer.new_cache(1, 1).layers[: len(transformer.layers)].nbytes
+        + slots * engine.runner.cache.layers[: len(transformer.layers), 0, :, 0].nbytes
     )
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import PositiveInt
 
-from bitmtp.benchmark.cold_start import CACHE_SLOTS, FIRST_PROMPT, cold_start
+from bitmtp.benchmark.cold_start import FIRST_PROMPT, cold_start
 from bitmtp.cli.command import run_command
 from bitmtp.cli.models import open_checkpoint
 from bitmtp.engine.settings import EngineSettings
@@ -29,6 +29,7 @@ class BenchSettings(EngineSettings):
     batch_size: PositiveInt
     cold_start: bool
     baseline: bool
+    workloads: list[str]
 
 
 def run(settings: BenchSettings) -> None:
@@ -40,6 +41,8 @@ def run(settings: BenchSettings) -> None:
     chosen, device = settings.model, pick_device(settings.device)
     checkpoint = open_checkpoint(chosen.path, chosen) if chosen.path else None
     model = replace(checkpoint.model if checkpoint else _random_model(chosen), drafting=DRAFTING)
+    if settings.workloads:
+        return _print_workloads(checkpoint.model if checkpoint else model, settings)
     workload = Workload(settings.context, settings.new_tokens, settings.batch_size, settings.repeats, settings.sampling)
     if workload.context + workload.new_tokens > model.architecture.context:
         raise BitMTPError(f"context + new_tokens is past the model's {model.architecture.context} positions")
@@ -49,7 +52,7 @@ def run(settings: BenchSettings) -> None:
         flush=True,
     )
     drafted = model if model.drafter or not model.architecture.group_sizes() else with_random_drafter(model, device)
-    engine = Engine(drafted, None, device, settings.dtype, runtime=settings.runtime)
+    engine = Engine(drafted, **settings.engine_options)
     plain = _print_steps(engine, workload)
     if settings.cold_start:
         _print_cold_start(engine, model, checkpoint, workload, chosen.weights)
@@ -96,6 +99,32 @@ def _print_steps(engine: "Engine", workload: "Workload") -> "Timing":
     return timings[0]
 
 
+def _print_workloads(model: "Model", settings: BenchSettings) -> None:
+    from bitmtp.benchmark.workloads import WORKLOADS, time_first_calls, time_workload
+    from bitmtp.devices import describe_device
+    from bitmtp.engine.engine import Engine
+
+    if unknown := set(settings.workloads) - {"first_calls", *WORKLOADS}:
+        raise BitMTPError(f"workloads must be among first_calls, {', '.join(WORKLOADS)}, not {min(unknown)!r}")
+    engine = Engine(model, **settings.engine_options)
+    print(f"{settings.model.path or 'Random weights'}, on {describe_device(engine.device)}", flush=True)
+    results = list(time_first_calls(engine)) if "first_calls" in settings.workloads else []
+    for name in filter(WORKLOADS.__contains__, settings.workloads):
+        results += time_workload(engine, WORKLOADS[name])
+    rows = [
+        [
+            name,
+            decode,
+            f"{seconds:.3f}",
+            f"{requests / seconds:,.1f}",
+            f"{tokens / seconds:,.0f}",
+            f"{peak / 1e9:.1f}" if peak else "",
+        ]
+        for name, decode, seconds, requests, tokens, peak in results
+    ]
+    print(to_markdown(Table(["workload", "decode", "seconds", "requests/s", "new tok/s", "GPU memory, GB"], rows)))
+
+
 def _print_cold_start(
     engine: "Engine", model: "Model", checkpoint: "Checkpoint | None", workload: "Workload", weights: str
 ) -> None:
@@ -116,7 +145,7 @@ def _print_cold_start(
     print(
         f"A new process, from a {'packed' if model.quantization else 'float'} folder to its first token: "
         f"{imports + first_token:.1f} s, of which {imports:.1f} s import Python packages\n"
-        f"Its peak memory with a cache of {CACHE_SLOTS:,} tokens: {peak / 1e9:.2f} GB",
+        f"Its peak memory: {peak / 1e9:.2f} GB",
         flush=True,
     )
 

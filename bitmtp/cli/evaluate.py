@@ -42,8 +42,7 @@ def run(settings: EvalSettings) -> None:
         print(f"Scoring will have to wait: {error}", flush=True)
         obstacle = error
     engine = load_engine(checkpoint, settings)
-    mode = engine.mode(settings.decode, settings.batch_size)
-    answerer = Answerer(engine, mode, task, items, settings.batch_size, settings.sampling, settings.seed)
+    answerer = Answerer(engine, settings.decode, task, items, settings.batch_size, settings.sampling, settings.seed)
     if answerer.cut_prompts:
         print(f"{answerer.cut_prompts} of {len(items)} prompts are cut to {task.cut_prompts_to} tokens")
 

@@ -40,4 +40,4 @@ def open_checkpoint(path: str, settings: ModelSettings) -> "Checkpoint":
 def load_engine(checkpoint: "Checkpoint", settings: EngineSettings) -> "Engine":
     from bitmtp.engine.engine import Engine
 
-    return Engine(checkpoint.model, checkpoint.chat, settings.device, settings.dtype, runtime=settings.runtime)
+    return Engine(checkpoint.model, checkpoint.chat(), **settings.engine_options)

@@ -1,14 +1,14 @@
-"""When drafts keep failing, wide passes only cost time. A request then decodes plainly for a while."""
+"""When drafts keep failing, wide passes only cost time. A batch then decodes plainly for a while."""
 
 from typing import NamedTuple
 
-from bitmtp.engine.modes import DraftSource
+from bitmtp.engine.modes import DraftSource, rows_price
 
 
 class Terms(NamedTuple):
     """In tokens. Accepted drafts earn credit, each wide pass spends some, and a cooldown starts when it runs out."""
 
-    price: float  # roughly, of a pass of up to 16 rows on a GPU
+    price: float  # roughly, of one sequence's pass of up to 16 rows on a GPU
     first_credit: float
     credit_after_cooldown: float
 
@@ -17,33 +17,39 @@ class Terms(NamedTuple):
 TERMS = {"masks": Terms(0.25, 4.0, 0.5), "copies": Terms(0.12, 4.0, 0.5), "drafter": Terms(0.4, 1.0, 0.0)}
 MOST_CREDIT = 8.0
 SHORTEST_COOLDOWN, LONGEST_COOLDOWN = 16, 64  # passes
-CPU_OVERHEAD = 8  # the rows that cost a CPU as much as the rest of a pass
 
 
 class Backoff:
-    """Counts tokens, not seconds, so that a request takes the same passes every time."""
+    """Counts tokens, not seconds, so that a request on its own takes the same passes every time."""
 
-    def __init__(self, rows: int, sequences: int, on_gpu: bool, source: DraftSource = "masks") -> None:
-        """`rows` are those of a wide pass, over all its sequences. Its price is what it costs over a plain one."""
-        self._terms = TERMS[source]
-        if on_gpu:
-            self._price = self._terms.price if rows <= 16 else 0.5
-        else:
-            self._price = (rows - sequences) / (CPU_OVERHEAD + sequences)
+    def __init__(self, source: DraftSource, on_gpu: bool, parameters: int) -> None:
+        self._terms, self._on_gpu, self._parameters = TERMS[source], on_gpu, parameters
         self._credit, self._cooldown, self._next_cooldown = self._terms.first_credit, 0, SHORTEST_COOLDOWN
 
     @property
     def cooling_down(self) -> bool:
         return self._cooldown > 0
 
-    def record(self, wide: bool, accepted: int) -> None:
-        """Note one pass, and how many drafts it accepted. In a batch, it may not be the kind that was asked for."""
-        if not accepted and (self.cooling_down or not wide):
+    def record(self, sequences: int, rows: int, offered: int, accepted: int) -> None:
+        """Note a pass of `rows` for each sequence, and how many drafts all of them offered and accepted."""
+        price = self.price(sequences, rows)
+        gain = accepted - sequences * price  # a batch's pass is as much evidence as a pass of each sequence alone
+        if rows == 1 or (self.cooling_down and gain <= 0):
             self._cooldown = max(self._cooldown - 1, 0)
             return
-        self._cooldown, self._credit = 0, min(self._credit + accepted - self._price, MOST_CREDIT)
-        if self._credit == MOST_CREDIT:
+        self._cooldown, self._credit = 0, min(self._credit + gain, MOST_CREDIT * sequences)
+        if self._credit >= MOST_CREDIT:
             self._next_cooldown = SHORTEST_COOLDOWN
-        elif self._credit < 0:
-            self._credit, self._cooldown = self._terms.credit_after_cooldown, self._next_cooldown
+        elif self._credit < 0 and offered:  # masks need one pass to draft, and the next to show their worth
+            stretch = price / self._terms.price if sequences > 1 else 1  # a dearer try comes more seldom
+            self._credit, self._cooldown = self._terms.credit_after_cooldown, round(stretch * self._next_cooldown)
             self._next_cooldown = min(2 * self._next_cooldown, LONGEST_COOLDOWN)
+
+    def price(self, sequences: int, rows: int) -> float:
+        """What a wide pass costs over a plain one, as a share of that."""
+        of_rows = rows_price(self._on_gpu, self._parameters, sequences, rows)
+        if not self._on_gpu:
+            return of_rows
+        if sequences == 1:
+            return self._terms.price if rows <= 16 else 0.5
+        return self._terms.price + of_rows

@@ -48,13 +48,14 @@ class DraftModel:
         return context.values
 
     def propose(
-        self, block: Block, hints: Tensor, matched: Tensor, rows: Rows, cache: Cache, noise: Sampler | None
-    ) -> Proposal:
+        self, block: Block, hints: Tensor, matched: Tensor, contexts: Tensor, rows: Rows, cache: Cache,
+        noise: Sampler | None,
+    ) -> Proposal:  # fmt: skip
         """With `noise`, candidates are ranked as sampling will rank them at their positions."""
         ops, model = self.kernels, self.model
         hidden = ops.embed(self.start_vectors, block.start_ids)
         tokens = Lookup(model.embedding, block.newest), Lookup(model.embedding, hints)
-        inputs = ops.norm_concat([*tokens, Lookup(cache.contexts, block.sequences)], self.centres)
+        inputs = ops.norm_concat([*tokens, Lookup(contexts, block.batch_slots)], self.centres)
         start = ResidualStream(hidden, ops.linear(inputs, self.input, False), [])
         hidden, update, _ = model.run_layers(self.layers, "silu", start, rows, self._own(cache), prefill=False)
         x = ops.add_residual(hidden, update, self.before_head)

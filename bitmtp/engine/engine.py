@@ -1,48 +1,46 @@
-"""The public face of decoding."""
+"""The public face of decoding: it checks requests, and drives the scheduler until they are done."""
 
 import operator
 import secrets
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
-from bitmtp.devices import pick_device
-from bitmtp.engine.decoder import SPARE_SLOTS, Decoder
+from bitmtp.devices import pick_device, require_triton
 from bitmtp.engine.drafter import DraftModel
-from bitmtp.engine.modes import Mode, default_rows, named_mode
+from bitmtp.engine.likelihoods import Likelihood, logits_in_blocks, score
+from bitmtp.engine.modes import MAX_TREE_ROWS, Mode, default_rows, named_mode
 from bitmtp.engine.output import Generation, Transcript
 from bitmtp.engine.prompts import Prompt, checked_ids, encode_prompt
+from bitmtp.engine.request import BatchKey, Decoding, Request, RequestState, Scoring
+from bitmtp.engine.runner import Runner
 from bitmtp.engine.runtime import Runtime
-from bitmtp.engine.sampling import GREEDY, Sampling
-from bitmtp.engine.scheduler import Job, serve
+from bitmtp.engine.sampling import Sampling
+from bitmtp.engine.scheduler import Scheduler
 from bitmtp.engine.settings import DType
 from bitmtp.engine.transformer import Transformer
-from bitmtp.engine.turns import Turns
 from bitmtp.errors import BitMTPError
 from bitmtp.models.chat import Chat
 from bitmtp.models.checkpoint import Checkpoint
+from bitmtp.models.messages import Tool
 from bitmtp.models.model import Model
 from bitmtp.models.settings import WeightsKind
 from bitmtp.models.source import locate
 from bitmtp.schema import checked, require_choice
 
 Kernels = Literal["reference", "numba", "triton"]
-CACHE_STEP = 1024  # slots; the cache grows with the longest request, not with the model's context
-MAX_TREE_BATCH = {"cuda": 64, "cpu": 4}  # by default; in a larger batch, extra rows can cost more than they gain
-MOST_ROWS = 4096  # in a pass, over all its sequences: kernels index logits with 32 bits
-
-
-class Request(NamedTuple):
-    prompt: Prompt
-    max_new_tokens: int
-    stop: str | Sequence[str] | None = None
-    seed: int | None = None
+T = TypeVar("T")
+AnyRequest = TypeVar("AnyRequest", bound=RequestState)
+DEFAULT_BATCH_SIZE = {"cuda": 256, "cpu": 32}
+MAX_PASS_ROWS = 4096  # over all its sequences: kernels index logits with 32 bits
 
 
 class Stream:
@@ -59,29 +57,34 @@ class Engine:
     def __init__(
         self,
         model: Model,
-        load_chat: Callable[[], Chat] | None = None,
+        chat: Chat | None = None,
         device: str | torch.device | None = None,
         dtype: DType | torch.dtype | None = None,
         kernels: Kernels | None = None,
         runtime: Runtime | None = None,
+        cache_gb: float | None = None,
     ) -> None:
-        """Without a tokenizer, the engine takes and gives token ids only, and runs to `max_new_tokens`."""
-        self.model, self.device, self._load_chat = model, pick_device(device), load_chat
+        """Without `chat`, its tokenizer, the engine takes and gives token ids only, and runs to `max_new_tokens`."""
+        self.model, self.device, self._chat = model, pick_device(device), chat
         on_gpu = self.device.type == "cuda"
         self.dtype = str(dtype or ("bfloat16" if on_gpu else "float32")).removeprefix("torch.")
         kernels = kernels or ("triton" if on_gpu else "numba")
         require_choice("dtype", self.dtype, DType)
         require_choice("kernels", kernels, Kernels)
+        if cache_gb is not None and not (isinstance(cache_gb, Real) and 0 < cache_gb < torch.inf):
+            raise BitMTPError(f"cache_gb must be a positive number, not {cache_gb!r}")
         self.runtime = runtime or Runtime()
-        if kernels != "triton":  # their prefill forms round differently at each width
+        if kernels == "triton":
+            require_triton(self.device)
+        else:  # their prefill forms pad each pass to whole segments
             self.runtime = self.runtime.model_copy(update={"width_kernels": True})
         if not on_gpu or kernels != "triton":
             self.runtime = self.runtime.model_copy(update={"graphs": False})
-        self._turns = Turns(self.device)
-        self._decoder: Decoder | None = None
         operations = import_module(f"bitmtp.kernels.{kernels}")
         self.transformer = Transformer(model, operations, self.device, getattr(torch, self.dtype))
         self.drafter = DraftModel(model.drafter, self.transformer) if model.drafter else None
+        self.runner = Runner(self.transformer, self.drafter, model.drafting, self.runtime)
+        self.scheduler = Scheduler(self.runner, cache_gb and cache_gb * 1e9)
 
     @classmethod
     def from_pretrained(
@@ -92,17 +95,22 @@ class Engine:
         revision: str | None = None,
         weights: WeightsKind = "auto",
         int8_activations: bool | None = None,
+        thinking: bool | None = None,
         **options: Any,
     ) -> "Engine":
-        """Load a model folder, a training run or a Hub model. `options` are `dtype`, `kernels` and `runtime`."""
-        checkpoint = Checkpoint(locate(path_or_hub_id, revision), weights, int8_activations)
-        return cls(checkpoint.model, checkpoint.chat, device, **options)
+        """Load a model folder, a training run or a Hub model. `options` are the constructor's, from `dtype` on."""
+        checkpoint = Checkpoint(locate(path_or_hub_id, revision), weights, int8_activations, thinking)
+        return cls(checkpoint.model, checkpoint.chat(), device, **options)
 
-    @cached_property
+    @property
     def chat(self) -> Chat:
-        if self._load_chat is None:
-            raise BitMTPError("this engine has no tokenizer, so prompts must be token ids")
-        return self._load_chat()
+        if self._chat is None:
+            raise BitMTPError("this engine has no tokenizer, so it takes and gives token ids only")
+        return self._chat
+
+    @property
+    def can_verify_trees(self) -> bool:
+        return self.runtime.device_step and self.runtime.width_kernels
 
     def generate(
         self,
@@ -114,9 +122,12 @@ class Engine:
         seed: int | None = None,
         top_k: int | None = None,
         top_p: float = 1.0,
+        tools: Sequence[Tool] | None = None,
+        thinking: bool | None = None,
     ) -> Generation:
         """Continue a text or token ids, or answer chat messages. Without a `seed`, sampling draws one."""
-        return self.generate_many([prompt], decode, max_new_tokens, stop, temperature, seed, top_k, top_p)[0]
+        settings = decode, max_new_tokens, stop, temperature, seed, top_k, top_p
+        return self.generate_many([prompt], *settings, tools=tools, thinking=thinking)[0]
 
     def generate_many(
         self,
@@ -128,25 +139,31 @@ class Engine:
         seed: int | Sequence[int] | None = None,
         top_k: int | None = None,
         top_p: float = 1.0,
-        batch_size: int = 32,
+        batch_size: int | None = None,
+        tools: Sequence[Tool] | None = None,
+        thinking: bool | None = None,
+        progress: bool = False,
     ) -> list[Generation]:
-        """What `generate` gives for each prompt, decoding `batch_size` at a time. `seed` may be one for each."""
+        """What `generate` gives for each prompt, decoding up to `batch_size` at a time. `seed` may be one for each."""
         seeds = seed if isinstance(seed, Sequence) else [seed] * len(prompts)
         if isinstance(prompts, str) or len(seeds) != len(prompts):
             raise BitMTPError("prompts must be a list, and seeds one number or as many as the prompts")
-        requests = [Request(prompt, max_new_tokens, stop, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
         sampling = checked(Sampling, temperature=temperature, top_k=top_k, top_p=top_p)
-        finishing = self.as_completed(requests, decode, sampling, batch_size)
-        with self._turns.lock:  # so that threads take turns
-            return [generation for _, generation in sorted(finishing, key=operator.itemgetter(0))]
+        requests = [
+            Request(prompt, max_new_tokens, stop, seed, sampling, tools, thinking)
+            for prompt, seed in zip(prompts, seeds, strict=True)
+        ]
+        finishing = _shown(self.as_completed(requests, decode, batch_size), "Generating", len(requests), progress)
+        return [generation for _, generation in sorted(finishing, key=operator.itemgetter(0))]
 
     def as_completed(
-        self, requests: Sequence[Request], decode: str | Mode | None, sampling: Sampling = GREEDY, batch_size: int = 1
+        self, requests: Sequence[Request], decode: str | Mode | None = None, batch_size: int | None = None
     ) -> Iterator[tuple[int, Generation]]:
         """Each request's index and generation, as it finishes. All are checked before the first starts."""
-        jobs = [self._job(index, request, sampling) for index, request in enumerate(requests)]
-        advancing = self._serve(jobs, decode, sampling, batch_size)
-        return ((job.index, done) for job, _ in advancing if (done := job.transcript.generation).finish_reason)
+        size = self.batch_size(decode, batch_size, len(requests))
+        mode = self.mode(decode, size)
+        indices = {self._decoding(request, mode, size): index for index, request in enumerate(requests)}
+        return ((indices[request], request.generation) for request in self._run(list(indices)))
 
     def stream(
         self,
@@ -158,37 +175,68 @@ class Engine:
         seed: int | None = None,
         top_k: int | None = None,
         top_p: float = 1.0,
+        tools: Sequence[Tool] | None = None,
+        thinking: bool | None = None,
     ) -> Stream:
-        """As `generate`, piece by piece. A later request ends this one."""
+        """As `generate`, piece by piece. It starts when it is first read, and shares passes with other requests."""
         sampling = checked(Sampling, temperature=temperature, top_k=top_k, top_p=top_p)
-        job = self._job(0, Request(prompt, max_new_tokens, stop, seed), sampling)
-        pieces = (piece for _, piece in self._serve([job], decode, sampling, 1) if piece)
-        return Stream(job.transcript.generation, pieces)
+        request = self.prepare(Request(prompt, max_new_tokens, stop, seed, sampling, tools, thinking), decode)
+        pieces = request.pieces = deque()
+
+        def read() -> Iterator[str]:
+            with self._scheduled([request]):
+                while not request.finished or pieces:
+                    if pieces:
+                        yield pieces.popleft()
+                    else:
+                        self.scheduler.step()
+            _raise_if_failed(request)
+
+        return Stream(request.generation, read())
+
+    def prepare(self, request: Request, decode: str | Mode | None = None, batch_size: int | None = None) -> Decoding:
+        """Check a request, for `scheduler.add`."""
+        size = self.batch_size(decode, batch_size)
+        return self._decoding(request, self.mode(decode, size), size)
 
     def logits(self, token_ids: Sequence[int]) -> Tensor:
         """Causal fp32 logits [len, vocabulary], on the engine's device."""
         ids = checked_ids(token_ids, self.model.architecture)
-        with self._turns.begin():
-            return torch.cat(list(self.decoder(len(ids)).logits(ids)))
+        with self.runner.on_device():
+            return torch.cat(list(logits_in_blocks(self.transformer, list(self._run([self._scoring(ids, len(ids))])))))
 
-    def likelihoods(self, token_ids: Sequence[int], targets: Sequence[Sequence[int]]) -> list[tuple[float, bool]]:
-        """For each list of targets, set against the last positions: its log-probability, and whether it is greedy."""
-        ids, *targets = (checked_ids(tokens, self.model.architecture) for tokens in (token_ids, *targets))
-        if len(set(map(len, targets))) != 1 or len(targets[0]) > len(ids):
-            raise BitMTPError("the lists of targets must have one length, no greater than that of the token ids")
-        wanted = torch.tensor(targets, device=self.device).T
-        total, greedy = torch.zeros(len(targets), device=self.device), torch.ones_like(wanted[0], dtype=torch.bool)
-        with self._turns.begin():
-            for logits in self.decoder(len(ids)).logits(ids, len(ids) - len(wanted)):
-                tokens, wanted = wanted[: len(logits)], wanted[len(logits) :]
-                total += logits.log_softmax(-1).gather(1, tokens).sum(0)
-                greedy &= (logits.argmax(-1, keepdim=True) == tokens).all(0)
-        return list(zip(total.tolist(), greedy.tolist(), strict=True))
+    def likelihoods(
+        self, pairs: Sequence[tuple[Sequence[int], Sequence[int]]], progress: bool = False
+    ) -> list[Likelihood]:
+        """For each context and continuation, as token ids: the latter's log-probability, and whether it is greedy."""
+        architecture = self.model.architecture
+        # Continuations that differ only in their last token, as one-letter answers do, share their rows.
+        sharing: dict[tuple[tuple[int, ...], int], dict[int, list[int]]] = {}
+        for index, (context, continuation) in enumerate(pairs):
+            if not len(context):
+                raise BitMTPError("a continuation needs a context of at least one token")
+            if len(continuation):
+                inputs = checked_ids([*context, *continuation[:-1]], architecture)
+                sharing.setdefault((tuple(inputs), len(continuation)), {})[index] = checked_ids(
+                    continuation, architecture
+                )
+        asked = {self._scoring(list(inputs), count): own for (inputs, count), own in sharing.items()}
+        with self.runner.on_device():
+            targets = {request: list(own.values()) for request, own in asked.items()}
+            scores = score(self.transformer, _shown(self._run(list(asked)), "Scoring", len(asked), progress), targets)
+        found = {index: value for r, own in asked.items() for index, value in zip(own, scores[r], strict=True)}
+        return [found.get(index, (0.0, True)) for index in range(len(pairs))]
 
-    def mode(self, decode: str | Mode | None, batch_size: int = 1) -> Mode:
-        """The named mode, or the fastest lossless one that this model supports, with its row budget filled in."""
+    def mode(self, decode: str | Mode | None, batch_size: int | None = 1) -> Mode:
+        """The named mode, or the fastest lossless one that this model supports.
+
+        Its rows are filled in, unless they can follow a batch as it grows and shrinks.
+        """
         if decode is None:
-            decode = self._default_mode(batch_size)
+            trees = self.can_verify_trees
+            decode = (
+                "tree" if self.drafter and trees else "fused" if self.model.drafting else "lookup" if trees else "ar"
+            )
         mode = decode if isinstance(decode, Mode) else named_mode(decode)
         has_drafts = {"masks": self.model.drafting, "drafter": self.drafter, "copies": True}[mode.source]
         if mode.drafts and not has_drafts:
@@ -201,76 +249,88 @@ class Engine:
             raise BitMTPError(f"decode={mode.name} needs drafts, and this model {lack}: use {way}")
         if mode.source != "masks" and not self.can_verify_trees:
             raise BitMTPError(f"decode={mode.name} needs runtime.device_step and runtime.width_kernels")
-        if mode.looks_ahead and mode.rows is None:
-            batch = batch_size if mode.lossless else 1  # a lossy mode's tokens depend on its rows
-            rows = default_rows(self.device.type == "cuda", self.model.architecture.parameters, batch, mode.source)
+        if mode.adapts and (batch_size == 1 or not mode.lossless):
+            rows = default_rows(self.device.type == "cuda", self.model.architecture.parameters, 1, mode.source)
             return mode.model_copy(update={"rows": rows})
         return mode
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def batch_size(self, decode: str | Mode | None, wanted: int | None = None, requests: int = 1) -> int:
+        """The most requests that will share a pass. Refuses a `wanted` size that these `requests` could not have."""
+        size = DEFAULT_BATCH_SIZE[self.device.type] if wanted is None else _whole_number("batch_size", wanted, least=1)
+        mode = self.mode(decode, size)
+        width = 1 if mode.adapts else mode.width(self.model.block_size)
+        if wanted and (rows := min(size, requests) * width) > MAX_PASS_ROWS:
+            raise BitMTPError(f"batch_size {size} makes passes of {rows} rows, and the limit is {MAX_PASS_ROWS}")
+        return min(size, MAX_PASS_ROWS // width)
+
+    def encode(self, prompt: Prompt, tools: Sequence[Tool] | None = None, thinking: bool | None = None) -> list[int]:
         """A prompt's token ids, checked against the vocabulary and the context."""
-        return encode_prompt(prompt, self.model.architecture, self.chat if self._load_chat else None)
+        return encode_prompt(prompt, self.model.architecture, self._chat, tools, thinking)
 
-    def decoder(self, length: int, places: int = 1) -> Decoder:
-        """The decoder, rebuilt if this many sequences of this length would not fit its cache."""
-        slots = length + SPARE_SLOTS
-        if self._decoder is None or self._decoder.capacity < slots or self._decoder.places < places:
-            self._decoder = None  # free the old cache first
-            capacity = -(-slots // CACHE_STEP) * CACHE_STEP
-            self._decoder = Decoder(self.transformer, self.model.drafting, places, capacity, self.runtime, self.drafter)
-        return self._decoder
-
-    @property
-    def can_verify_trees(self) -> bool:
-        return self.runtime.device_step and self.runtime.width_kernels
-
-    def _default_mode(self, batch_size: int) -> str:
-        trees_pay = self.can_verify_trees and batch_size <= MAX_TREE_BATCH[self.device.type]
-        if self.drafter and trees_pay:
-            return "tree"
-        return "fused" if self.model.drafting else "lookup" if trees_pay else "ar"
-
-    def _job(self, index: int, request: Request, sampling: Sampling) -> Job:
-        prompt, max_new_tokens, stop, seed = request
-        ids = self.encode(prompt)
+    def _decoding(self, request: Request, mode: Mode, size: int) -> Decoding:
+        prompt, max_new_tokens, stop, seed, sampling, tools, thinking, stop_in_reasoning = request
+        ids, samples = self.encode(prompt, tools, thinking), sampling.temperature > 0
         stops = [stop] if isinstance(stop, str) else list(stop or ())
         if not all(isinstance(text, str) and text for text in stops):
             raise BitMTPError("each stop string must be text of at least one character")
-        max_new_tokens = _whole_number("max_new_tokens", max_new_tokens)
-        if sampling.temperature:
-            seed = secrets.randbits(32) if seed is None else _whole_number("seed", seed)
-        limit = min(len(ids) + max_new_tokens, self.model.architecture.context)
-        chat = self.chat if self._load_chat or stops else None
-        return Job(
-            index, ids, limit, Transcript(chat, stops, limit - len(ids), seed if sampling.temperature else None, ids)
-        )
-
-    def _serve(
-        self, jobs: list[Job], decode: str | Mode | None, sampling: Sampling, batch_size: int
-    ) -> Iterator[tuple[Job, str]]:
-        """Checks at once; decodes as the result is read."""
-        real = [job for job in jobs if job.limit > len(job.prompt)]
-        size = min(_whole_number("batch_size", batch_size, least=1), max(len(real), 1))
-        mode = self.mode(decode, size)
-        if sampling.temperature and not mode.lossless:
+        if samples and not mode.lossless:
             raise BitMTPError(f"decode={mode.name} is greedy only: to sample, use a lossless mode")
-        if (rows := size * mode.width(self.model.block_size)) > MOST_ROWS:
-            raise BitMTPError(f"batch_size {size} makes passes of {rows} rows, and the limit is {MOST_ROWS}")
+        seed = None if not samples else secrets.randbits(32) if seed is None else _whole_number("seed", seed)
+        limit = min(len(ids) + _whole_number("max_new_tokens", max_new_tokens), self.model.architecture.context)
+        state = Decoding(
+            prompt=ids,
+            first_output=max(len(ids) - 2, 0),  # for a drafter's context
+            slots=limit + (MAX_TREE_ROWS if mode.adapts else mode.width(self.model.block_size)),
+            with_drafter=mode.source == "drafter",
+            batch_key=BatchKey(mode, size, shortlisted=self.transformer.screen is not None and not samples),
+            limit=limit,
+            sampling=sampling,
+            transcript=Transcript(
+                self.chat if stops else self._chat, stops, limit - len(ids), seed, ids, stop_in_reasoning
+            ),
+        )
+        if limit == len(ids):
+            state.transcript.finish("length")
+            state.finished = True
+        self.scheduler.check(state)
+        return state
 
-        def advance() -> Iterator[tuple[Job, str]]:
-            yield from ((job, job.transcript.finish("length")) for job in jobs if job.limit == len(job.prompt))
-            if not real:
-                return
-            with self._turns.begin() as request:
-                passes = serve(self.decoder(max(job.limit for job in real), size), real, mode, sampling, size, rows)
-            unfinished = len(real)
-            while unfinished:  # a turn for each pass, so that an abandoned stream holds nothing
-                with self._turns.resume(request):
-                    advanced = next(passes)
-                unfinished -= sum(job.transcript.generation.finish_reason is not None for job, _ in advanced)
-                yield from advanced
+    def _scoring(self, ids: list[int], outputs: int) -> Scoring:
+        state = Scoring(prompt=ids, first_output=len(ids) - outputs, slots=len(ids))
+        self.scheduler.check(state)
+        return state
 
-        return advance()
+    def _run(self, requests: list[AnyRequest]) -> Iterator[AnyRequest]:
+        """The requests, as they finish."""
+        finished: deque[Any] = deque(request for request in requests if request.finished)
+        for request in requests:
+            request.on_finish = finished.append
+        with self._scheduled(requests):
+            for _ in requests:
+                while not finished:
+                    self.scheduler.step()
+                _raise_if_failed(finished[0])
+                yield finished.popleft()
+
+    @contextmanager
+    def _scheduled(self, requests: Sequence[RequestState]) -> Iterator[None]:
+        """Aborts those that the caller no longer waits for."""
+        try:
+            for request in requests:
+                self.scheduler.add(request)
+            yield
+        finally:
+            for request in requests:
+                self.scheduler.abort(request)
+
+
+def _shown(items: Iterable[T], label: str, count: int, progress: bool) -> Iterable[T]:
+    return tqdm(items, label, count, leave=False) if progress else items
+
+
+def _raise_if_failed(request: RequestState) -> None:
+    if request.error:
+        raise BitMTPError(request.error)
 
 
 def _whole_number(name: str, value: Any, least: int = 0) -> int:

@@ -9,7 +9,16 @@ from bitmtp.errors import BitMTPError
 from bitmtp.schema import Schema
 
 DraftSource = Literal["masks", "drafter", "copies"]
+MAX_ROWS = 256  # of one sequence in a pass
 MAX_TREE_ROWS = 32  # a row's ancestors are the bits of one integer
+# The rows that cost as much as the rest of a pass: on a CPU, and on a GPU at a billion parameters.
+CPU_OVERHEAD, GPU_OVERHEAD = 8, 140
+# The highest `rows_price` at which a width beats the next narrower one, given how often such drafts are accepted.
+WORTH_PAYING = {
+    "drafter": {16: 0.55, 8: 1.2, 4: 1.2},
+    "masks": {16: 0.4, 8: 0.8, 4: 0.8},
+    "copies": {16: 0.1, 8: 0.25, 4: 0.4},
+}
 
 
 class Mode(Schema):
@@ -23,7 +32,7 @@ class Mode(Schema):
     # From how many of the rows where acceptance most probably stops a verifying pass may draft. None is any.
     lookahead: NonNegativeInt | None = 0
     # The rest matter only with lookahead.
-    rows: int | None = Field(default=None, ge=2, le=256)  # of a pass; by default `default_rows`
+    rows: int | None = Field(default=None, ge=2, le=MAX_ROWS)  # of a pass; by default `default_rows`
     second_choices: bool = True  # whether spare rows may try a draft's runner-up
     backoff: bool = True  # whether to decode plainly for a while when drafts keep failing
 
@@ -44,6 +53,11 @@ class Mode(Schema):
     @property
     def looks_ahead(self) -> bool:
         return self.drafts and (self.lookahead != 0 or self.source != "masks")
+
+    @property
+    def adapts(self) -> bool:
+        """Whether each pass chooses its rows by the size of its batch."""
+        return self.looks_ahead and self.rows is None
 
     def shortest_trusted_run(self, block_size: int) -> int:
         return self.min_run or math.ceil(block_size * 3 / 4)
@@ -77,11 +91,19 @@ def named_mode(name: str) -> Mode:
 
 
 def default_rows(on_gpu: bool, parameters: int, batch: int, source: DraftSource) -> int:
-    """For each sequence. docs/decoding.md links the measurements behind these."""
+    """For each sequence of a batch; 1 where drafts cannot pay. docs/decoding.md has the measurements behind these."""
+    if batch > 1:
+        widths = (16, 8, 4) if on_gpu else (4,)
+        prices = {rows: rows_price(on_gpu, parameters, batch, rows) for rows in widths}
+        return next((rows for rows in widths if prices[rows] <= WORTH_PAYING[source][rows]), 1)
     if not on_gpu:
-        return 4 if batch > 1 or source == "copies" else 12 if parameters < 1e7 else 8
-    if batch == 1 and source == "copies":
+        return 4 if source == "copies" else 12 if parameters < 1e7 else 8
+    if source == "copies":
         return 16 if parameters < 1e9 else 8
-    if batch == 1:
-        return 32 if source == "masks" and parameters > 6e9 else 16
-    return 8 if batch <= 16 or parameters < 1e9 else 4
+    return 32 if source == "masks" and parameters > 6e9 else 16
+
+
+def rows_price(on_gpu: bool, parameters: int, batch: int, rows: int) -> float:
+    """What `rows` for each sequence add to the time of a plain pass, as a share of it."""
+    overhead = GPU_OVERHEAD * (parameters / 1e9) ** -0.2 if on_gpu else CPU_OVERHEAD
+    return batch * (rows - 1) / (overhead + batch)

@@ -1,51 +1,26 @@
 """One decoding pass over a batch: plan the rows, predict, accept."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bitmtp.engine import step, tree
 from bitmtp.engine.drafter import DraftModel
-from bitmtp.engine.graph import Graph
+from bitmtp.engine.graph import Capture
 from bitmtp.engine.modes import Mode
 from bitmtp.engine.runtime import Runtime
 from bitmtp.engine.sampling import Stages
-from bitmtp.engine.state import Block, BlockInputs, Choices, Outcome, Plan, Proposal, State, Tokens, Tree
+from bitmtp.engine.slots import Batch
+from bitmtp.engine.state import Block, BlockInputs, Choices, Outcome, Plan, Proposal, Tokens, Tree
 from bitmtp.engine.transformer import Transformer
 from bitmtp.kernels import reference
-from bitmtp.kernels.operands import Accepted, Activations, Cache, Rows, Sampler, lanes
+from bitmtp.kernels.operands import Accepted, Activations, Cache, Contexts, Rows, Sampler, lanes
 from bitmtp.models.drafter import CANDIDATES
 from bitmtp.models.model import Drafting, block_size_of
 
 COUNTS = len(Outcome._fields) - 1  # the fields before its tokens
-STANDING_STILL = State(cached=0, length=1, drafts=0, limit=1)
-
-
-class Batch(NamedTuple):
-    """All that a pass knows about the sequences being decoded, but for their keys and values."""
-
-    state: State
-    chain: Choices  # the pending tokens, then the drafts
-    sampler: Sampler
-    sequences: Tensor
-
-    @classmethod
-    def idle(cls, size: int, drafting: Drafting | None, device: torch.device, step_device: torch.device) -> "Batch":
-        counters = torch.tensor(STANDING_STILL, device=step_device)[:, None].repeat(1, size)
-        chances = torch.zeros(2, size, lanes(block_size_of(drafting)), device=step_device)
-        tokens, sequences = chances.long(), torch.arange(size, device=device)
-        sampler = Sampler(sequences.clone(), *torch.ones(3, size, device=device))
-        return cls(State(*counters), Choices(tokens[0], chances[0], tokens[1], chances[1]), sampler, sequences)
-
-    def select(self, index: Any) -> "Batch":
-        """Views for a slice, and copies for a list."""
-        records: Any = self[:-1]
-        return Batch._make(
-            [*(record._make(field[index] for field in record) for record in records), self.sequences[index]]
-        )
 
 
 def make_rules(mode: Mode, drafting: Drafting | None) -> step.Rules:
@@ -65,17 +40,17 @@ def make_rules(mode: Mode, drafting: Drafting | None) -> step.Rules:
 
 
 def make_pass(
-    transformer: Transformer, cache: Cache, batch: Batch, rules: step.Rules, stages: Stages, runtime: Runtime
-) -> Callable[[], Tensor]:
+    transformer: Transformer, cache: Cache, batch: Batch, rules: step.Rules, stages: Stages, runtime: Runtime,
+    capture: Capture,
+) -> Callable[[], Tensor]:  # fmt: skip
     """A function that advances the batch, and returns a tensor for `read_outcomes`."""
-    kernels, size = transformer.kernels, len(batch.sequences)
+    kernels, size = transformer.kernels, len(batch.pages)
     for_each_sequence = (kernels if runtime.device_step else reference).for_each_sequence
     zeros = batch.state.length.new_zeros  # where the step runs
-    planned = zeros(len(Plan._fields) - 1, size, rules.width)
-    on_device = planned.to(transformer.device)  # a copy only if the step runs on the host
-    plan = Plan._make([*planned, zeros(size)])
-    tokens, slots, positions, parents, _ = on_device
-    rows = Rows(tokens, slots, positions, parents, batch.sequences)
+    plan = Plan._make([*(zeros(size, rules.width) for _ in Plan._fields[:-1]), zeros(size)])
+    on_device = [field.to(transformer.device) for field in plan[:4]]  # copies only if the step runs on the host
+    tokens, slots, positions, parents = on_device
+    rows = Rows(tokens, slots, positions, parents, batch.pages)
     report, outcome = _new_report(batch, 2 * rules.chain_lanes)
 
     def predict() -> Choices:
@@ -89,16 +64,13 @@ def make_pass(
 
     def run(predict: Callable[[], Choices]) -> Tensor:
         for_each_sequence(step.plan, rules, (batch.state, batch.chain), (plan,))
-        if on_device is not planned:
-            on_device.copy_(planned)
+        for copy, field in zip(on_device, plan, strict=False):
+            if copy is not field:
+                copy.copy_(field)
         for_each_sequence(step.accept, rules, (batch.state, plan, predict()), (batch.state, batch.chain, outcome))
         return report
 
-    if runtime.graphs and runtime.device_step:
-        return Graph(partial(run, predict))
-    if batch.sequences.is_cuda:
-        run(predict)  # compiles now, and not while a request is timed
-    return partial(run, Graph(predict) if runtime.graphs else predict)
+    return capture(partial(run, predict)) if runtime.device_step else partial(run, capture(predict))
 
 
 def make_tree_rules(width: int, drafter: DraftModel | None) -> tree.TreeRules:
@@ -111,21 +83,16 @@ def make_tree_rules(width: int, drafter: DraftModel | None) -> tree.TreeRules:
 
 
 def make_tree_pass(
-    transformer: Transformer,
-    drafter: DraftModel | None,
-    cache: Cache,
-    batch: Batch,
-    width: int,
-    stages: Stages,
-    runtime: Runtime,
+    transformer: Transformer, drafter: DraftModel | None, cache: Cache, batch: Batch, width: int, stages: Stages
 ) -> Callable[[], Tensor]:
     """As `make_pass`, for drafts from a drafter or else from copies. One row wide, it only keeps both up to date."""
-    ops, rules, size = transformer.kernels, make_tree_rules(width, drafter), len(batch.sequences)
-    state, pending, zeros = batch.state, Tokens(batch.chain.token), batch.sequences.new_zeros
-    block, plan = Block(*zeros(len(Block._fields), size, rules.drafts)), Tree(*zeros(len(Tree._fields), size, width))
-    block_rows = Rows(block.newest, block.slots, block.slots, block.slots, batch.sequences, starts=block.starts)
+    ops, rules, size = transformer.kernels, make_tree_rules(width, drafter), len(batch.pages)
+    state, pending, zeros = batch.state, Tokens(batch.chain.token), batch.state.length.new_zeros
+    block = Block(*(zeros(size, rules.drafts) for _ in Block._fields))
+    plan, batch_slots = Tree(*(zeros(size, width) for _ in Tree._fields)), torch.arange(size, device=transformer.device)
+    block_rows = Rows(block.newest, block.slots, block.slots, block.slots, batch.pages, starts=block.starts)
     branches = plan.ancestors if rules.candidates > 1 else None  # a chain's rows lie in their final slots
-    rows = Rows(plan.tokens, plan.slots, plan.positions, plan.positions, batch.sequences, branches)
+    rows = Rows(plan.tokens, plan.slots, plan.positions, plan.positions, batch.pages, branches)
     certain = Proposal(zeros(size, rules.drafts), zeros(size, rules.drafts).add(1.0))
     accepted = Accepted(zeros(size, rules.path_lanes), zeros(size))
     report, outcome = _new_report(batch, rules.path_lanes)
@@ -133,11 +100,11 @@ def make_tree_pass(
     noise = batch.sampler._replace(top_k=None, top_p=None) if stages.noise else None
 
     def propose() -> Proposal:
-        hints, matched = ops.find_copies(cache.tokens, batch.sequences, state.cached, rules.drafts)
+        hints, matched = ops.find_copies(cache.tokens, batch.pages, state.cached, rules.drafts)
         if not drafter:
             return certain._replace(tokens=hints)
-        for_each(tree.plan_block, rules, (state, pending, BlockInputs(matched, batch.sequences)), (block,))
-        return drafter.propose(block, hints, matched, block_rows, cache, noise)
+        for_each(tree.plan_block, rules, (state, pending, BlockInputs(matched, batch_slots)), (block,))
+        return drafter.propose(block, hints, matched, batch.contexts, block_rows, cache, noise)
 
     def run() -> Tensor:
         for_each(tree.plan_tree, rules, (state, pending, propose() if width > 1 else certain), (plan,))
@@ -147,12 +114,12 @@ def make_tree_pass(
         contexts = drafter.read(stream.taps, head_input, rows, cache, prefill=False) if drafter else None
         given = state, pending, plan, Tokens(tokens.view(size, width))
         for_each(tree.accept_path, rules, given, (state, pending, accepted, outcome))
-        ops.commit(cache, rows, accepted, outcome.tokens, contexts)
+        ops.commit(
+            cache, rows, accepted, outcome.tokens, None if contexts is None else Contexts(contexts, batch.contexts)
+        )
         return report
 
-    if batch.sequences.is_cuda and not runtime.graphs:
-        run()  # compiles now, and not while a request is timed
-    return Graph(run) if runtime.graphs else run
+    return run
 
 
 def _scores(
@@ -167,15 +134,15 @@ def _scores(
 
 def _new_report(batch: Batch, tokens: int) -> tuple[Tensor, Outcome]:
     """The outcomes are views of one tensor, to reach the host in one copy."""
-    size = len(batch.sequences)
-    report = batch.state.length.new_zeros(size * (COUNTS + tokens))
-    return report, Outcome._make([*report[: size * COUNTS].view(COUNTS, size), report[size * COUNTS :].view(size, -1)])
+    size = len(batch.pages)
+    report = batch.state.length.new_zeros(COUNTS + tokens, size + size % 2)  # Triton compiles anew for a stray address
+    return report, Outcome._make([*report[:COUNTS, :size], report[COUNTS:].view(-1, tokens)[:size]])
 
 
-def read_outcomes(report: Tensor, size: int) -> Iterator[Outcome]:
-    """One for each sequence, in Python numbers."""
-    values = report.tolist()
-    room = len(values) // size - COUNTS
-    for index in range(size):
-        start, counts = size * COUNTS + index * room, values[index : size * COUNTS : size]
-        yield Outcome._make([*counts, values[start : start + counts[0]]])
+def read_outcomes(report: Tensor) -> list[Outcome]:
+    """One for each batch slot, in Python numbers."""
+    counts, tokens = report[:COUNTS].tolist(), report[COUNTS:].view(report.shape[1], -1).tolist()
+    return [
+        Outcome(committed, offered, accepted, own[:committed])
+        for committed, offered, accepted, own in zip(*counts, tokens, strict=True)
+    ]

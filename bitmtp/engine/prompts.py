@@ -44,11 +44,12 @@ def checked_ids(token_ids: Sequence[int], architecture: Architecture, room: int 
     if len(token_ids) + room > context:
         raise BitMTPError(f"the prompt has {len(token_ids)} tokens, too many for the model's context of {context}")
     try:
-        ids = [operator.index(token) for token in token_ids]
+        ids = list(map(operator.index, token_ids))
     except TypeError:
         raise BitMTPError(NOT_A_PROMPT) from None
     if not ids:
         raise BitMTPError("the prompt is empty")
-    if outside := [token for token in ids if not 0 <= token < vocabulary]:
-        raise BitMTPError(f"token id {outside[0]} is outside the model's vocabulary of {vocabulary}")
+    if min(ids) < 0 or max(ids) >= vocabulary:
+        outside = next(token for token in ids if not 0 <= token < vocabulary)
+        raise BitMTPError(f"token id {outside} is outside the model's vocabulary of {vocabulary}")
     return ids

@@ -29,3 +29,8 @@ class Sampling(Schema):
 
 
 GREEDY = Sampling()
+
+
+def item_seed(seed: int, index: int) -> int:
+    """Each item of an evaluation has a seed of its own, whatever else is asked."""
+    return seed * 2**32 + index

@@ -1,80 +1,227 @@
-"""Serving requests from the places of a decoder, each refilled as soon as its request ends."""
+"""The engine's core: requests arrive at any time, and each step runs one pass of prefill or of decoding."""
 
-import random
+import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from time import perf_counter
+from collections.abc import Callable
+from itertools import islice
+from typing import NamedTuple
 
-from bitmtp.devices import clock
-from bitmtp.engine.backoff import Backoff
-from bitmtp.engine.decoder import Decoder, Wait
-from bitmtp.engine.modes import Mode
-from bitmtp.engine.output import Transcript
-from bitmtp.engine.sampling import Sampling
+import torch
 
+from bitmtp.engine.batch import DecodePass, RunningBatch
+from bitmtp.engine.kv_cache import CacheManager, no_room
+from bitmtp.engine.passes import read_outcomes
+from bitmtp.engine.prefill import Chunk
+from bitmtp.engine.request import BatchKey, Decoding, RequestState
+from bitmtp.engine.runner import Runner
+from bitmtp.errors import BitMTPError
 
-@dataclass
-class Job:
-    """A request that has been checked."""
-
-    index: int
-    prompt: list[int]
-    limit: int  # on its length, prompt included
-    transcript: Transcript
-    started: float = 0.0
+MAX_PREFILLS_IN_A_ROW = 4  # so that long prompts do not stall the running requests
+PREFILL_AHEAD = 0.25  # of a batch's size: requests prefilled before a slot is free, so that they share a pass
+MAX_IDLE_BATCHES = 8  # each keeps its graphs
 
 
-def serve(
-    decoder: Decoder, jobs: Sequence[Job], mode: Mode, sampling: Sampling, size: int, rows: int
-) -> Iterator[list[tuple[Job, str]]]:
-    """After each pass, the jobs that it advanced, each with its new text. A pass has `rows` over `size` places."""
-    wide = decoder.prepare(mode, sampling, size)
-    may_back_off = mode.looks_ahead and mode.backoff and mode.lossless
-    plain = decoder.prepare(mode.without_drafts(), sampling, size) if may_back_off else wide
-    # With two passes queued, the GPU runs one while the host reads the other.
-    in_flight = 2 if decoder.runtime.graphs and decoder.runtime.device_step else 1
-    queued: deque[tuple[Wait, bool, dict[int, Job]]] = deque()
-    waiting, free = deque(jobs), list(range(size))
-    busy: dict[int, Job] = {}
-    backoffs: dict[int, Backoff] = {}
-    counted = 0.0  # the time up to which decoding has been charged to jobs; prefills move it on
+class InFlight(NamedTuple):
+    work: list[Chunk] | DecodePass
+    wait: Callable[[], None]
 
-    while waiting or busy:
-        while waiting and free:
-            place, job = free.pop(), waiting.popleft()
-            seconds = _start(decoder, place, job, sampling, mode)
-            counted = counted + seconds if busy else job.started + seconds
-            busy[place], backoffs[place] = job, Backoff(rows, size, decoder.device.type == "cuda", mode.source)
-        while len(queued) < in_flight:
-            is_wide = 2 * sum(backoffs[place].cooling_down for place in busy) <= len(busy)
-            queued.append(((wide if is_wide else plain)(sorted(busy)), is_wide, busy.copy()))
 
-        wait, is_wide, riders = queued.popleft()
-        outcomes = wait()
-        riders = {place: job for place, job in riders.items() if busy.get(place) is job}  # others have since ended
-        advanced = [(job, job.transcript.extend(outcomes[place])) for place, job in riders.items()]
-        now = perf_counter()
-        for place, job in riders.items():
-            generation = job.transcript.generation
-            generation.decode_seconds += (now - counted) / len(riders)
-            generation.first_token_seconds = generation.first_token_seconds or now - job.started
-            backoffs[place].record(is_wide, outcomes[place].accepted)
+class Scheduler:
+    """First come, first served. Any thread may call `add`, `abort` and `step`."""
+
+    def __init__(self, runner: Runner, cache_bytes: float | None = None) -> None:
+        self.runner, self.cache = runner, CacheManager(runner, cache_bytes)
+        # With two passes queued, the GPU runs one while the host reads the other.
+        self._depth = 2 if runner.runtime.graphs and runner.runtime.device_step else 1
+        self._arrived: deque[RequestState] = deque()
+        self._aborted: deque[RequestState] = deque()
+        self._turn, self._stepping = threading.Condition(), False
+        self.waiting: deque[RequestState] = deque()
+        self.admitted: dict[RequestState, None] = {}  # those that hold pages
+        self._clear()
+
+    def check(self, request: RequestState) -> None:
+        """Refuse a request that would not fit the KV cache even alone."""
+        if request.pages_needed >= self.cache.max_size:
+            raise BitMTPError(no_room(request, self.cache.max_size))
+
+    def add(self, request: RequestState) -> None:
+        self.check(request)
+        self._arrived.append(request)
+
+    def abort(self, request: RequestState) -> None:
+        """It ends, and frees its pages and its batch slot, at the start of the next step."""
+        if not request.finished:
+            self._aborted.append(request)
+
+    def step(self) -> None:
+        """Complete one pass, if there is work. If another thread is already doing so, wait for that one instead."""
+        with self._turn:
+            if self._stepping:
+                self._turn.wait()
+                return
+            self._stepping = True
+        try:
+            with torch.inference_mode(), self.runner.on_device():
+                self._step()
+        except BaseException as error:  # such as Ctrl-C, at any point: no state can be trusted, but the engine lives on
+            for request in list(self.admitted):
+                self._close(request, f"its pass was interrupted by {type(error).__name__}")
+            self._clear()
+            raise
+        finally:
+            with self._turn:
+                self._stepping = False
+                self._turn.notify_all()
+
+    def _clear(self) -> None:
+        self.admitted.clear()
+        self.cache.clear()
+        self.runner.forget_passes()
+        self.batches: dict[BatchKey, RunningBatch] = {}  # in the order of their last pass
+        self._in_flight: deque[InFlight] = deque()
+        self._prefilling: RequestState | None = None  # one whose prompt has chunks left
+        self._out_of_pages, self._prefills_in_a_row, self._charged_until = False, 0, 0.0
+
+    def _step(self) -> None:
+        while self._arrived:
+            self.waiting.append(self._arrived.popleft())
+        while self._aborted:
+            self._finish(self._aborted.popleft())
+        while self._in_flight and not self.admitted:  # passes that outlived their requests
+            self._in_flight.popleft().wait()
+        if not self._in_flight:
+            self._charged_until = self.runner.now()
+        while len(self._in_flight) < self._depth and (work := self._launch()):
+            self._in_flight.append(InFlight(work, self.runner.record_event()))
+        if self._in_flight:
+            work, wait = self._in_flight.popleft()
+            wait()
+            if isinstance(work, DecodePass):
+                self._decoded(work)
+            else:
+                self._prefilled(work)
+
+    def _launch(self) -> list[Chunk] | DecodePass | None:
+        batch = next((batch for batch in self.batches.values() if self._needs_a_pass(batch)), None)
+        may_prefill = not batch or self._prefills_in_a_row < MAX_PREFILLS_IN_A_ROW
+        if may_prefill and (chunks := self._launch_prefill()):
+            self._prefills_in_a_row += 1
+            return chunks
+        if not batch:
+            return None
+        self._prefills_in_a_row = 0
+        self.batches[batch.key] = self.batches.pop(batch.key)  # batches take turns
+        return batch.launch()
+
+    def _needs_a_pass(self, batch: RunningBatch) -> bool:
+        passes = (work for work, _ in self._in_flight if isinstance(work, DecodePass))
+        return batch.needs_a_pass(in_flight=sum(work.batch is batch for work in passes))
+
+    def _launch_prefill(self) -> list[Chunk]:
+        """One pass for as many prompts as fit its rows. The last may be cut, and goes on in the next."""
+        chunks: list[Chunk] = []
+        rows, most, segment = 0, self.runner.max_prefill_rows, self.runner.segment
+        while rows < most and (request := self._prefilling or self._admit(ahead=bool(chunks))):
+            start, end = request.prefilled, min(len(request.prompt), request.prefilled + most - rows)
+            chunks.append(Chunk(request, start, end, rows))
+            rows += -(-(end - start) // segment) * segment
+            # Later prompts of this very pass may share these pages: each layer writes all keys before it reads any.
+            self.cache.publish(request, start, end)
+            request.prefilled, self._prefilling = end, request if end < len(request.prompt) else None
+            if isinstance(request, Decoding) and not self._prefilling:
+                self.batches[request.batch_key].ready.append(request)
+        if chunks:
+            self.runner.prefill(chunks, rows)
+        return chunks
+
+    def _admit(self, ahead: bool) -> RequestState | None:
+        """The next request, with its pages, if there is room. To fill a pass, it may come `ahead` of a free slot."""
+        while self.waiting and self.waiting[0].finished:
+            self.waiting.popleft()
+        if not self.waiting or self._out_of_pages:
+            return None
+        request = self.waiting[0]
+        if isinstance(request, Decoding):
+            batch = self._batch_for(request)
+            free_slots = batch.size - batch.admitted
+            if free_slots + ahead * int(PREFILL_AHEAD * batch.size) <= 0:
+                return None
+        else:
+            self.runner.compile([], with_drafter=False)
+            batch, free_slots = None, 1 + (self._depth + 1) * self.runner.max_prefill_rows // request.slots
+        if not self._allocate(request, free_slots):
+            return None
+        self.admitted[self.waiting.popleft()] = None
+        request.started = self.runner.now()
+        if batch:
+            batch.admitted += 1
+        return request
+
+    def _allocate(self, request: RequestState, free_slots: int) -> bool:
+        """If the KV cache must grow, it does so for all that could start now; best while it has nothing to copy."""
+        if self.admitted and self.cache.allocate(request):
+            return True
+        if free_slots <= 0:
+            return False
+        self.cache.make_room(list(islice(self.waiting, free_slots)))
+        if self.cache.allocate(request):
+            return True
+        if self.admitted:
+            self._out_of_pages = True  # until a request finishes
+        else:  # something else has taken the device's memory
+            self._close(request, no_room(request, self.cache.pool.size))
+        return False
+
+    def _batch_for(self, request: Decoding) -> RunningBatch:
+        if request.batch_key not in self.batches:
+            for idle in [batch for batch in self.batches.values() if not batch.admitted][:-MAX_IDLE_BATCHES]:
+                del self.batches[idle.key]
+            self.batches[request.batch_key] = RunningBatch(self.runner, request.batch_key)
+        self.batches[request.batch_key].compile(request.stages)
+        return self.batches[request.batch_key]
+
+    def _prefilled(self, chunks: list[Chunk]) -> None:
+        seconds = self._charge() / sum(end - start for _, start, end, _ in chunks)
+        for request, start, end, _ in chunks:
+            if isinstance(request, Decoding):
+                request.generation.prefill_seconds += seconds * (end - start)
+            elif end == len(request.prompt):
+                self._finish(request)
+
+    def _decoded(self, work: DecodePass) -> None:
+        outcomes = read_outcomes(work.report)
+        advanced = [(request, outcomes[slot]) for slot, request in work.requests.items() if not request.finished]
+        for request, outcome in advanced:
+            if (text := request.transcript.extend(outcome)) and request.pieces is not None:
+                request.pieces.append(text)
+        work.batch.record(work.rows, [outcome for _, outcome in advanced])
+        seconds = self._charge() / max(len(advanced), 1)
+        for request, _ in advanced:
+            generation = request.transcript.generation
+            generation.decode_seconds += seconds
+            generation.first_token_seconds = generation.first_token_seconds or self._charged_until - request.started
             if generation.finish_reason:
-                del busy[place]
-                free.append(place)
-                if busy and not waiting:
-                    decoder.release(place)
-        if riders:
-            counted = now
-            yield advanced
+                self._finish(request)
 
+    def _charge(self) -> float:
+        """The seconds since the last pass ended."""
+        before, self._charged_until = self._charged_until, self.runner.now()
+        return self._charged_until - before
 
-def _start(decoder: Decoder, place: int, job: Job, sampling: Sampling, mode: Mode) -> float:
-    """Prefill, and return the seconds that it took."""
-    generation = job.transcript.generation
-    key = random.Random(generation.seed).getrandbits(63) if sampling.temperature else 0  # near seeds lie far apart
-    job.started = clock(decoder.device)
-    decoder.prefill(place, job.prompt, job.limit, sampling, key, mode.source)
-    generation.prefill_seconds = clock(decoder.device) - job.started
-    return generation.prefill_seconds
+    def _finish(self, request: RequestState) -> None:
+        if request in self.admitted:
+            self.cache.pool.release(request.pages)
+            self._prefilling = None if self._prefilling is request else self._prefilling
+            if isinstance(request, Decoding):
+                self.batches[request.batch_key].remove(request)
+        self._out_of_pages = False
+        self._close(request)
+
+    def _close(self, request: RequestState, error: str | None = None) -> None:
+        if not request.finished:
+            request.pages, request.error = [], error
+            if request.on_finish:
+                request.on_finish(request)
+            request.finished = True
+        self.admitted.pop(request, None)

@@ -50,7 +50,7 @@ class Tokens(NamedTuple):
 
 class BlockInputs(NamedTuple):
     matched: Field  # how many tokens of the text's end its copy hints follow
-    sequence: Field
+    batch_slot: Field
 
 
 class Block(NamedTuple):
@@ -60,7 +60,7 @@ class Block(NamedTuple):
     slots: Field
     starts: Field  # of the sliding window
     start_ids: Field  # which learned vector a row starts from: by its place, and by the length of the match
-    sequences: Field
+    batch_slots: Field
 
 
 class Proposal(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bitmtp.errors import BitMTPError, briefly
-from bitmtp.kernels.operands import Activations, Cache, Finish, Rows
+from bitmtp.engine.modes import MAX_ROWS
+from bitmtp.kernels.operands import PAGE, Activations, Cache, Finish, Rows
 from bitmtp.models.architecture import FINAL_NORM, layer_tensor
 from bitmtp.models.drafter import tapped_layers
 from bitmtp.models.model import Model
@@ -83,18 +83,12 @@ class Transformer:
 
         return [load_layer(index) for index in range(count)]
 
-    def new_cache(self, sequences: int, slots: int) -> Cache:
-        shape = (self.cached_layers, sequences, 2 * self.config.num_key_value_heads, slots, self.architecture.head_size)
-        try:
-            layers = torch.zeros(shape, dtype=self.dtype, device=self.device)
-        except RuntimeError as error:
-            raise BitMTPError(
-                f"no room for a cache of {sequences} x {slots} tokens ({briefly(error)}): "
-                "lower batch_size or max_new_tokens"
-            ) from error
-        tokens = layers.new_zeros(sequences, slots, dtype=torch.int32)
-        contexts = layers.new_zeros(sequences, self.config.hidden_size, dtype=torch.int8)
-        return Cache(layers, self.architecture.rotary_table(slots).to(self.device), tokens, contexts)
+    def new_cache(self, pages: int) -> Cache:
+        """Attention reads no slot that has not been written, so the keys and values start as they are."""
+        shape = (self.cached_layers, pages, 2 * self.config.num_key_value_heads, PAGE, self.architecture.head_size)
+        layers = torch.empty(shape, dtype=self.dtype, device=self.device)
+        angles = self.architecture.rotary_table(min(pages * PAGE, self.architecture.context) + MAX_ROWS)
+        return Cache(layers, angles.to(self.device), layers.new_zeros(pages, PAGE, dtype=torch.int32))
 
     def forward(self, rows: Rows, cache: Cache, prefill: bool = False) -> ResidualStream:
         """Writes the rows' keys and values."""

@@ -36,7 +36,7 @@ def plan_block(state: State, pending: Tokens, given: BlockInputs, rules: TreeRul
     place = xp.arange(0, rules.draft_lanes)
     start = xp.maximum(state.cached - rules.window, 0) // rules.window_step * rules.window_step
     newest, start_ids = item(pending.token, 0) + 0 * place, place * rules.match_lengths + given.matched
-    return (Block(newest, state.cached + place, start + 0 * place, start_ids, given.sequence + 0 * place),)
+    return (Block(newest, state.cached + place, start + 0 * place, start_ids, given.batch_slot + 0 * place),)
 
 
 def plan_tree(state: State, pending: Tokens, proposal: Proposal, rules: TreeRules) -> tuple[Tree]:

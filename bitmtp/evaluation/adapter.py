@@ -1,17 +1,19 @@
 """The engine as an lm-eval model."""
 
 from collections.abc import Sequence
+from itertools import chain, islice
 from typing import Any
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from tqdm import tqdm
 
-from bitmtp.engine.engine import Engine, Request
+from bitmtp.engine.engine import Engine
 from bitmtp.engine.modes import Mode
-from bitmtp.engine.sampling import GREEDY, Sampling
-from bitmtp.evaluation.batches import generate_all
+from bitmtp.engine.request import Request
+from bitmtp.engine.sampling import GREEDY, Sampling, item_seed
 from bitmtp.schema import checked
 
 
@@ -26,7 +28,9 @@ def read_generation_settings(settings: dict[str, Any]) -> tuple[list[str], int, 
 class BitMTPLM(TemplateLM):
     """For `lm_eval.simple_evaluate`. Unlike `HFLM`, it refuses a prompt that is too long, and never cuts one."""
 
-    def __init__(self, engine: Engine, decode: str | Mode | None = None, batch_size: int = 1, seed: int = 0) -> None:
+    def __init__(
+        self, engine: Engine, decode: str | Mode | None = None, batch_size: int | None = None, seed: int = 0
+    ) -> None:
         super().__init__()
         self.engine, self.decode, self.batch_size, self.seed = engine, decode, batch_size, seed
         self.tokenizer = engine.chat.tokenizer
@@ -48,41 +52,27 @@ class BitMTPLM(TemplateLM):
         return ids[len(self.engine.chat.opening) :] if add_special_tokens is False else ids
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        return self.tokenizer.apply_chat_template(
-            chat_history,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=not add_generation_prompt,
-        )
+        return self.engine.chat.render(chat_history, continue_last=not add_generation_prompt)
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        asked = {}
+        asked = []
         for index, (prompt, settings) in enumerate(request.args for request in requests):
             stop, cap, sampling = read_generation_settings(settings)
-            asked[index] = Request(prompt, cap, stop), sampling
-        replies = dict(generate_all(self.engine, asked, self.decode, self.batch_size, self.seed))
+            asked.append(Request(prompt, cap, stop, item_seed(self.seed, index), sampling))
+        finishing = self.engine.as_completed(asked, self.decode, self.batch_size)
+        replies = dict(iter(tqdm(finishing, "Generating", len(asked), leave=False, disable=disable_tqdm)))
         return [replies[index].text for index in range(len(requests))]
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
-        def whole(text: str) -> float:
-            windows = get_rolling_token_windows(
-                self.tok_encode(text), self.prefix_token_id, self.engine.model.architecture.context, context_len=1
-            )
-            pairs = [(None, context, continuation) for context, continuation in map(make_disjoint_window, windows)]
-            return sum(value for value, _ in self._loglikelihood_tokens(pairs))
+        def windows(text: str) -> list[tuple[list[int], list[int]]]:
+            ids, context = self.tok_encode(text), self.engine.model.architecture.context
+            return list(map(make_disjoint_window, get_rolling_token_windows(ids, self.prefix_token_id, context, 1)))
 
-        return [whole(*request.args) for request in requests]
+        texts = [windows(*request.args) for request in requests]
+        found = iter(self.engine.likelihoods(list(chain(*texts)), progress=not disable_tqdm))
+        return [sum(value for value, _ in islice(found, len(text))) for text in texts]
 
     def _loglikelihood_tokens(
-        self, requests: Sequence[tuple[Any, list[int], list[int]]], **kwargs: Any
+        self, requests: Sequence[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **kwargs: Any
     ) -> list[tuple[float, bool]]:
-        # Continuations that differ only in their last token, as one-letter answers do, share a forward pass.
-        sharing: dict[tuple[tuple[int, ...], int], list[int]] = {}
-        for index, (_, context, continuation) in enumerate(requests):
-            sharing.setdefault((tuple(context + continuation)[:-1], len(continuation)), []).append(index)
-        results: dict[int, tuple[float, bool]] = {}
-        for (inputs, count), indices in sharing.items():
-            targets = [requests[index][2] for index in indices]
-            found = self.engine.likelihoods(inputs, targets) if count else [(0.0, True)] * len(indices)
-            results.update(zip(indices, found, strict=True))
-        return [results[index] for index in range(len(requests))]
+        return self.engine.likelihoods([request[1:] for request in requests], progress=not disable_tqdm)

@@ -1,18 +1,21 @@
 """Putting a task's items to the engine."""
 
 from collections.abc import Iterator
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
-from bitmtp.engine.engine import Engine, Request
+from bitmtp.engine.engine import Engine
 from bitmtp.engine.modes import Mode
 from bitmtp.engine.output import cut_at_stop
-from bitmtp.engine.sampling import GREEDY, Sampling
+from bitmtp.engine.request import Request
+from bitmtp.engine.sampling import GREEDY, Sampling, item_seed
 from bitmtp.errors import BitMTPError
-from bitmtp.evaluation.batches import generate_all
 from bitmtp.evaluation.task import Item, Sample, Task
 
-WARM_UP_TOKENS = 4
+# Their speed is a result, and the paper's is at batch 1. Other tasks are only scored, so they default to batches.
+TIMED_TASKS = ("embedded", "gsm8k", "math500", "humaneval_plus", "mbpp_plus", "ifeval")
+ITEMS_AT_ONCE = {"cuda": 512, "cpu": 16}  # of a likelihood task: enough to fill passes, and soon saved
 
 
 class Answerer:
@@ -21,47 +24,53 @@ class Answerer:
     def __init__(
         self,
         engine: Engine,
-        mode: Mode,
+        decode: str | Mode | None,
         task: Task,
         items: list[Item],
-        batch_size: int,
+        batch_size: int | None,
         sampling: Sampling = GREEDY,
         seed: int = 0,
     ) -> None:
-        self.engine, self.mode, self.task, self.items = engine, mode, task, items
-        self.batch_size, self.sampling, self.seed = batch_size, sampling, seed
+        self.engine, self.task, self.items, self.sampling, self.seed = engine, task, items, sampling, seed
+        self.batch_size = batch_size or (1 if task.name in TIMED_TASKS else engine.batch_size(decode))
+        self.mode = engine.mode(decode, self.batch_size)
         self.cut_prompts = 0
-        self._asked: dict[int, tuple[Request, Sampling]] = {}
+        self._asked: dict[int, Request] = {}
         for index, item in enumerate(items):
             try:
                 if item.likelihoods:
                     self._check_lengths(item)
                 else:
-                    self._asked[index] = self._request(item)
+                    self._asked[index] = self._request(index, item)
             except BitMTPError as error:
                 raise BitMTPError(f"item {index} of {task.name}: {error}") from error
-        # A short untimed request of each kind compiles what the timings should leave out.
-        for kind, request in {kind: request for request, kind in self._asked.values()}.items():
-            list(engine.as_completed([request._replace(max_new_tokens=WARM_UP_TOKENS)], mode, kind))
+        engine.as_completed(list(self._asked.values()), self.mode, self.batch_size)  # checks them, and runs nothing
 
     def answer(self, indices: list[int]) -> Iterator[Sample]:
         """Unscored samples, as they finish."""
-        asked = {index: self._asked[index] for index in indices if index in self._asked}
-        for index, out in generate_all(self.engine, asked, self.mode, self.batch_size, self.seed):
-            yield self._sample(index, **vars(out) | {"text": cut_at_stop(out.text, self.items[index].stop)})
-        if others := [index for index in indices if index not in asked]:
-            from bitmtp.evaluation.adapter import BitMTPLM  # lm-eval takes seconds to import
+        asked = [index for index in indices if index in self._asked]
+        for at, out in self.engine.as_completed([self._asked[index] for index in asked], self.mode, self.batch_size):
+            text = out.text.removesuffix(out.answer) + cut_at_stop(out.answer, self.items[asked[at]].stop)
+            yield self._sample(asked[at], **vars(out) | {"text": text})
+        others = (index for index in indices if index not in self._asked)
+        while some := list(islice(others, ITEMS_AT_ONCE[self.engine.device.type])):
+            yield from self._likelihoods(some)
 
-            model = BitMTPLM(self.engine)
-            for index in others:
-                requests = [SimpleNamespace(args=texts) for texts in self.items[index].likelihoods]
-                ask = model.loglikelihood if len(requests[0].args) == 2 else model.loglikelihood_rolling
-                yield self._sample(index, likelihoods=ask(requests, disable_tqdm=True))
+    def _likelihoods(self, indices: list[int]) -> Iterator[Sample]:
+        from bitmtp.evaluation.adapter import BitMTPLM  # lm-eval takes seconds to import
+
+        model = BitMTPLM(self.engine)
+        requests = [SimpleNamespace(args=texts) for index in indices for texts in self.items[index].likelihoods]
+        pairs = iter(model.loglikelihood([r for r in requests if len(r.args) == 2], disable_tqdm=True))
+        whole_texts = iter(model.loglikelihood_rolling([r for r in requests if len(r.args) == 1], disable_tqdm=True))
+        for index in indices:
+            found = [next(pairs if len(texts) == 2 else whole_texts) for texts in self.items[index].likelihoods]
+            yield self._sample(index, likelihoods=found)
 
     def _sample(self, index: int, **answer: Any) -> Sample:
         return {"index": index, "prompt": self.items[index].prompt, "reference": self.items[index].reference, **answer}
 
-    def _request(self, item: Item) -> tuple[Request, Sampling]:
+    def _request(self, index: int, item: Item) -> Request:
         task, chat, prompt = self.task, self.engine.chat, item.prompt
         ids = chat.encode(prompt) if isinstance(prompt, str) else chat.encode_prompt(prompt)
         if task.cut_prompts_to and len(ids) > task.cut_prompts_to:
@@ -69,7 +78,9 @@ class Answerer:
             self.cut_prompts += 1
         cap, stop = task.max_new_tokens or item.max_new_tokens, None if task.late_stop else item.stop
         sampling = self.sampling if self.sampling.temperature else item.sampling
-        return Request(self.engine.encode(ids), cap, stop), sampling
+        return Request(
+            self.engine.encode(ids), cap, stop, item_seed(self.seed, index), sampling, stop_in_reasoning=False
+        )
 
     def _check_lengths(self, item: Item) -> None:
         """Whole texts are read in windows. No token is shorter than a byte, which spares tokenising most pairs."""

@@ -34,9 +34,8 @@ class ScoreTask(Callback):
     def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:
         model, metrics = module.current_model(), {}
         if trainer.is_global_zero:
-            engine = Engine(model, lambda: module.chat, module.device)
-            mode = engine.mode(self.decode, self.batch_size)
-            answerer = Answerer(engine, mode, self.task, self.items, self.batch_size)
+            engine = Engine(model, module.chat, module.device)
+            answerer = Answerer(engine, self.decode, self.task, self.items, self.batch_size)
             samples = sorted(answerer.answer(list(range(len(self.items)))), key=lambda sample: sample["index"])
             score, per_pass = self.task.score(self.items, samples).score, measure_speed(samples)["tokens_per_pass"]
             metrics = {self.monitor: score} | ({f"val/{self.task.name}/tokens_per_pass": per_pass} if per_pass else {})

@@ -16,7 +16,7 @@ class EvalSettings(EngineSettings):
     limit: PositiveInt | None
     max_new_tokens: PositiveInt | None
     data_dir: Path | None
-    batch_size: PositiveInt
+    batch_size: PositiveInt | None
     seed: NonNegativeInt
     score: bool
     logger: LoggerSettings

@@ -2,13 +2,15 @@
 
 A row's result must not depend on the rows beside it, or speculative decoding would differ from plain
 decoding. PyTorch orders its sums by shape, so we sum in float64, where the order vanishes on rounding to
-fp32; for int8 x ternary those sums are exact. `prefill` is the same in every mode and may skip this.
+fp32; for int8 x ternary those sums are exact. Prefill stays in fp32, and takes one segment at a time instead, so
+that no shape depends on what else the pass holds.
 
 Linear layers return fp32 partial sums [parts, rows, features], which the next operation adds up.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import chain
+from functools import partial
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -23,9 +25,12 @@ from bitmtp.kernels.operands import (
     EXCLUDED,
     LEAST_CHANCE,
     LONGEST_MATCH,
+    PAGE,
+    TINY,
     Accepted,
     Activations,
     Cache,
+    Contexts,
     Finish,
     Lookup,
     Rows,
@@ -37,12 +42,18 @@ from bitmtp.quant.activations import to_int8
 from bitmtp.quant.packing import PackedMatrix, Weight, dense, slabs
 from bitmtp.quant.screen import Screen
 
+SEGMENT = 16  # rows; prefill pads each prompt to whole segments
 CACHED_WEIGHTS = 1 << 20  # unpacked at a time, so that they stay in the processor's cache
 
 
 def prepare(weight: Weight, finish: Finish) -> Weight:
     """A matrix in the form that `linear` reads fastest, given how its inputs are finished."""
     return weight
+
+
+def compile_ahead(run: Callable[[], object]) -> None:
+    """Compile the operations that `run` calls. It must have no effect that matters, as they may or may not run."""
+    run()
 
 
 def embed(table: Weight, tokens: Tensor) -> Tensor:
@@ -52,11 +63,11 @@ def embed(table: Weight, tokens: Tensor) -> Tensor:
 def linear(x: Activations, weight: Weight | Screen, prefill: bool) -> Tensor:
     values = x.values.to(_precision(prefill))
     if isinstance(weight, PackedMatrix):
-        out = _product(values, weight.shape, lambda rows: weight[rows].unpack().dense(values.dtype))
+        out = _product(values, weight.shape, lambda rows: weight[rows].unpack().dense(values.dtype), prefill)
     elif isinstance(weight, Screen):
-        out = _product(values, weight.shape, lambda rows: weight.codes[rows].to(values.dtype)) * weight.scales
+        out = _product(values, weight.shape, lambda rows: weight.codes[rows].to(values.dtype), prefill) * weight.scales
     elif prefill:
-        out = F.linear(x.values, weight)
+        out = _product(x.values, weight.shape, lambda rows: weight[rows], prefill)
     else:  # row by row: float64 would slow plain decoding, the baseline of every speed-up
         out = torch.cat([F.linear(row, weight) for row in x.values.split(1)])
     return (out if x.scales is None else out * x.scales).float()[None]
@@ -83,15 +94,23 @@ def gate(x: Activations, weight: Weight, activation: str, finish: Finish, prefil
 
 
 def activate(gate_up: Tensor, activation: str, finish: Finish, prefill: bool) -> Activations:
-    gates, ups = gate_up[0].to(_precision(prefill)).chunk(2, -1)
-    return _finish((F.silu(gates) if activation == "silu" else gates.relu().square_()).mul_(ups), finish)
+    def gated(rows: Tensor) -> Tensor:
+        gates, ups = rows.to(_precision(prefill)).chunk(2, -1)
+        return (F.silu(gates) if activation == "silu" else gates.relu().square_()).mul_(ups)
+
+    return _finish(_by_segment(gated, gate_up[0], prefill), finish)
+
+
+def locate(pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """Each slot's page, and its offset in that page."""
+    return pages.gather(1, slots // PAGE), slots % PAGE
 
 
 def rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: Rows, cache: Tensor) -> Tensor:
     """Norm and rotate queries and keys, store keys and values, and return queries [rows, heads, size].
 
     gains: [2, size] for queries and keys. angles: [positions, 2, size / 2], cosines then sines.
-    cache: [sequences, 2 * kv_heads, slots, size], keys then values.
+    cache: [pages, 2 * kv_heads, PAGE, size], keys then values.
     """
     kv_heads, size = cache.shape[1] // 2, cache.shape[3]
     heads = qkv.sum(0, dtype=torch.float64).view(*rows.slots.shape, -1, size)
@@ -104,7 +123,8 @@ def rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: 
         low, high = x.chunk(2, -1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
-    cache[rows.sequences[:, None], :, rows.slots] = torch.cat([turn(keys), values], 2).to(cache.dtype)
+    page, offset = locate(rows.pages, rows.slots)
+    cache[page, :, offset] = torch.cat([turn(keys), values], 2).to(cache.dtype)
     return turn(queries).flatten(0, 1).to(cache.dtype)
 
 
@@ -130,13 +150,17 @@ def seen_slots(key_slots: Tensor, rows: Rows) -> Tensor:
 
 
 def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: bool) -> Activations:
-    dtype = _precision(prefill)
-    key_slots = torch.arange(int(rows.slots.max()) + 1, device=cache.device)
-    keys, values = cache[:, :, : len(key_slots)].index_select(0, rows.sequences).to(dtype).chunk(2, 1)
-    mask = seen_slots(key_slots, rows)[:, None]
+    dtype, ends = _precision(prefill), (rows.slots[:, -1] + 1).tolist()
+    masks = seen_slots(torch.arange(max(ends), device=cache.device), rows)
     queries = queries.to(dtype).unflatten(0, rows.slots.shape).transpose(1, 2)
-    mixed = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
-    return _finish(mixed.transpose(1, 2).flatten(2).flatten(0, 1), finish)
+    tables, mixed = rows.pages[:, : -(-max(ends) // PAGE)].tolist(), []
+    for pages, indices in groupby(range(len(ends)), tables.__getitem__):  # a prompt's segments share one copy
+        stored = cache.transpose(0, 1)[:, pages].flatten(1, 2).to(dtype)
+        for index in indices:
+            keys, values = stored[None, :, : ends[index]].chunk(2, 1)
+            mask = masks[index, :, : ends[index]]
+            mixed.append(F.scaled_dot_product_attention(queries[index, None], keys, values, mask, enable_gqa=True))
+    return _finish(torch.cat(mixed).transpose(1, 2).flatten(2).flatten(0, 1), finish)
 
 
 def perturb(logits: Tensor, positions: Tensor, sampler: Sampler) -> Tensor:
@@ -154,7 +178,7 @@ def perturb(logits: Tensor, positions: Tensor, sampler: Sampler) -> Tensor:
         logits = logits.masked_fill(logits < logits.topk(int(counts.max())).values.gather(2, counts - 1), EXCLUDED)
     if sampler.top_p is not None:
         ordered = logits.topk(int((logits > EXCLUDED).sum(2).max())).values
-        shares = (ordered / temperature).softmax(2)
+        shares = (ordered / temperature.clamp(min=TINY)).softmax(2)
         needed = shares.cumsum(2) - shares < sampler.top_p[:, None, None]
         logits = logits.masked_fill(logits < ordered.gather(2, needed.sum(2, keepdim=True) - 1), EXCLUDED)
     return scores.masked_fill_(logits == EXCLUDED, EXCLUDED).flatten(0, 1).float()
@@ -174,28 +198,32 @@ def top_tokens(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return tokens.T.contiguous(), scores.double().softmax(-1).gather(1, tokens).T.float().contiguous()
 
 
-def commit(cache: Cache, rows: Rows, accepted: Accepted, tokens: Tensor, contexts: Tensor | None) -> None:
+def commit(cache: Cache, rows: Rows, accepted: Accepted, tokens: Tensor, contexts: Contexts | None) -> None:
     """Move the accepted path's keys and values to their positions, and note its new `tokens` and its last context."""
-    cached, sequences = rows.slots[:, :1], rows.sequences[:, None]
+    cached = rows.slots[:, :1]
     targets = cached + torch.arange(tokens.shape[1], device=tokens.device)
     if rows.ancestors is not None:
-        sequence, depth = accepted.rows.nonzero(as_tuple=True)
-        slot = rows.sequences[sequence]
-        moved = cache.layers[:, slot, :, (cached + accepted.rows)[sequence, depth]]
-        cache.layers[:, slot, :, targets[sequence, depth]] = moved
-    cache.tokens[sequences, targets + 1] = tokens.int()
+        moves = accepted.rows.nonzero(as_tuple=True)
+        old_page, old_offset = (index[moves] for index in locate(rows.pages, cached + accepted.rows))
+        page, offset = (index[moves] for index in locate(rows.pages, targets))
+        cache.layers[:, page, :, offset] = cache.layers[:, old_page, :, old_offset]
+    cache.tokens[locate(rows.pages, targets + 1)] = tokens.int()
     if contexts is not None:
-        by_sequence = contexts.unflatten(0, rows.slots.shape)
-        cache.contexts[rows.sequences] = by_sequence.take_along_dim(accepted.last[:, None, None], 1)[:, 0]
+        by_sequence = contexts.rows.unflatten(0, rows.slots.shape)
+        contexts.newest.copy_(by_sequence.take_along_dim(accepted.last[:, None, None], 1)[:, 0])
 
 
-def find_copies(texts: Tensor, sequences: Tensor, newest: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def find_copies(texts: Tensor, pages: Tensor, newest: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`copies_in`, for texts in the pages of the KV cache."""
+    return copies_in(texts[pages[:, : int(newest.max()) // PAGE + 1]].flatten(1), newest, count)
+
+
+def copies_in(texts: Tensor, newest: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """For each text up to its position `newest`: `count` tokens that followed the latest longest match of its end.
 
     Also gives the match's length. A match that reaches the end repeats, and without one the newest token does.
     """
-    texts = texts[:, : int(newest.max()) + 1] if texts.is_cpu else texts  # a GPU would have to wait for that
-    texts, newest = F.pad(texts[sequences], (LONGEST_MATCH, 0), value=-1), newest[:, None]
+    texts, newest = F.pad(texts, (LONGEST_MATCH, 0), value=-1), newest[:, None]
     ends = torch.arange(texts.shape[1] - LONGEST_MATCH, device=texts.device)
     matching, lengths = ends < newest, torch.zeros_like(ends)
     for shifted in (texts[:, LONGEST_MATCH - step :][:, : len(ends)] for step in range(LONGEST_MATCH)):
@@ -279,8 +307,16 @@ def _precision(prefill: bool) -> torch.dtype:
     return torch.float32 if prefill else torch.float64
 
 
-def _product(values: Tensor, shape: Sequence[int], unpack: Callable[[slice], Tensor]) -> Tensor:
-    return torch.cat([F.linear(values, unpack(rows)) for rows in slabs(shape, CACHED_WEIGHTS)], -1)
+def _by_segment(function: Callable[[Tensor], Tensor], rows: Tensor, prefill: bool) -> Tensor:
+    if not prefill:
+        return function(rows)
+    padded = F.pad(rows, (0, 0, 0, missing)) if (missing := -len(rows) % SEGMENT) else rows
+    return torch.cat([function(segment) for segment in padded.split(SEGMENT)])[: len(rows)]
+
+
+def _product(values: Tensor, shape: Sequence[int], unpack: Callable[[slice], Tensor], prefill: bool) -> Tensor:
+    multipliers = (partial(F.linear, weight=unpack(rows)) for rows in slabs(shape, CACHED_WEIGHTS))
+    return torch.cat([_by_segment(multiply, values, prefill) for multiply in multipliers], -1)
 
 
 def _rms_norm(values: Tensor, gain: Tensor, eps: float) -> Tensor:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from torch.utils.data import DataLoader
 from tqdm import tqdm
@@ -18,9 +17,9 @@ from bitmtp.data.blocks import BlockSteps
 from bitmtp.data.cache import SCHEMA, Examples, Notes, cache_key, cached
 from bitmtp.data.packing import Packing
 from bitmtp.data.steps import Steps
-from bitmtp.engine.decoder import SPARE_SLOTS
-from bitmtp.engine.engine import CACHE_STEP, Engine, Request
+from bitmtp.engine.engine import Engine
 from bitmtp.engine.output import loops
+from bitmtp.engine.request import Request
 from bitmtp.errors import BitMTPError
 from bitmtp.training.launch import outlive_signals
 from bitmtp.training.plan import ExecutionPlan
@@ -30,7 +29,6 @@ from bitmtp.training.settings import TrainSettings
 log = logging.getLogger(__name__)
 VALIDATION_BATCH, VALIDATION_SEED = 256, 0  # every run sets its mask blocks in the same places
 PART = 8192  # examples to regenerate: what a rank takes at a time, and the most that a killed run loses
-MAX_BATCH_SIZE = {"cuda": 256, "cpu": 32}  # of the engine
 
 
 class ChatDataModule(LightningDataModule):
@@ -83,7 +81,7 @@ class ChatDataModule(LightningDataModule):
     def _engine(self) -> Engine:
         start = self.prepared.start
         assert start.original
-        return Engine(replace(start.original, drafter=None), lambda: start.chat, self.plan.device)
+        return Engine(replace(start.original, drafter=None), start.chat, self.plan.device)
 
     def _regenerated(self, examples: Examples) -> Examples | None:
         """Each example's last reply, written anew. Where the model does not finish one, the data's own stays.
@@ -99,8 +97,8 @@ class ChatDataModule(LightningDataModule):
 
         def make_part(first: int, notes: Notes) -> Iterator[pa.RecordBatch]:
             rows = examples.table.select(range(first, min(first + PART, count))).to_list()
-            requests, engine = [_request(row, *limits) for row in rows], self._engine
-            replies = engine.as_completed(requests, "ar", batch_size=_batch_size(engine, requests))
+            requests = [_request(row, *limits) for row in rows]
+            replies = self._engine.as_completed(requests, "ar")
             label, notes["written"] = f"Regenerating replies from {first + 1:,} of {count:,}", 0
             bar = tqdm(replies, label, len(rows), leave=False, mininterval=1, disable=not trainer.is_global_zero)
             for index, reply in bar:
@@ -137,14 +135,3 @@ def _request(example: dict[str, list[int]], most_new_tokens: int, max_length: in
     """Plain text has no prompt but its first token, so it stays as it is."""
     opening = int(np.flatnonzero(np.logical_not(example["in_reply"])).max(initial=0)) + 1
     return Request(example["ids"][:opening], min(most_new_tokens, max_length - opening) if opening > 1 else 0)
-
-
-def _batch_size(engine: Engine, requests: list[Request]) -> int:
-    """As many as leave half of the card free. The replies do not depend on it."""
-    most = MAX_BATCH_SIZE[engine.device.type]
-    if engine.device.type == "cpu":
-        return most
-    slots = max(len(request.prompt) + request.max_new_tokens for request in requests) + SPARE_SLOTS + CACHE_STEP
-    sequence = slots * engine.transformer.new_cache(1, 1).layers.nbytes
-    fitting = torch.cuda.get_device_properties(engine.device).total_memory // 2 // sequence
-    return min(most, 1 << max(fitting.bit_length() - 1, 0))  # few sizes, so that parts share captured graphs

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bitmtp.data.blocks import Blocks
 from bitmtp.kernels.operands import WINDOW_STEP
-from bitmtp.kernels.reference import copy_amounts, find_copies, side_by_side
+from bitmtp.kernels.reference import copies_in, copy_amounts, side_by_side
 from bitmtp.models.architecture import FINAL_NORM, Architecture
 from bitmtp.models.drafter import DrafterConfig
 from bitmtp.training.network import RoundToInt8
@@ -55,7 +55,7 @@ class DrafterNetwork(nn.Module):
         place, anchors = torch.arange(drafts, device=self.plan.device), batch.anchors.flatten()
         example = torch.arange(examples, device=self.plan.device).repeat_interleave(blocks)
         texts = batch.text.tokens.flatten()[batch.rows].long()
-        hints, matched = find_copies(texts, example, anchors, drafts)
+        hints, matched = copies_in(texts[example], anchors, drafts)
 
         context = self._step(
             _context, torch.stack(taps, 1), weight("context_proj.weight"), weight("context_norm.weight"), self.eps

@@ -1,4 +1,5 @@
 import random
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +10,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bitmtp import BitMTPError, Engine
-from bitmtp.engine.decoder import Decoder
+from bitmtp.engine.batch import RunningBatch
 from bitmtp.engine.modes import MODES, Mode
 from bitmtp.engine.output import Transcript
 from bitmtp.engine.runtime import Runtime
-from bitmtp.engine.sampling import GREEDY
 from bitmtp.engine.transformer import Transformer
 from bitmtp.kernels.operands import Rows
 from tests.checkpoints import TERNARY_FORMS, VOCABULARY, bonsai
@@ -65,14 +65,14 @@ def test_triton_kernels_decode_losslessly(run, tensor_core_sums):
 
 
 @needs_gpu
-def test_a_new_prompt_length_compiles_nothing(run, monkeypatch):
+def test_a_new_length_or_number_of_prompts_compiles_nothing(run, monkeypatch):
     import triton
 
     engine, compiled = Engine.from_pretrained(run), []
     engine.generate([5, 6])
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **kernel: compiled.append(kernel["repr"]))
-    for length in (1, 17, 129, 257, 512, 513, 1000):  # the last also enlarges the cache
-        assert engine.generate([5] * length, max_new_tokens=9).decoded
+    for length, number in [(1, 1), (17, 7), (129, 11), (257, 100), (512, 300), (513, 2), (1000, 3)]:
+        assert engine.generate_many([[5 + index] * length for index in range(number)], max_new_tokens=9)[0].decoded
     assert compiled == []
 
 
@@ -82,15 +82,17 @@ def test_a_rows_logits_have_the_same_bits_at_every_width(tmp_path, form, device)
     TERNARY_FORMS[form](tmp_path)
     engine = Engine.from_pretrained(tmp_path, device)
     ids = random.Random(0).choices(range(VOCABULARY), k=110)
-    decoder, model = engine.decoder(len(ids)), engine.transformer
+    model, tokens = engine.transformer, torch.tensor(ids, device=device)
+    cache, pages = model.new_cache(2), torch.tensor([[1, 0]], dtype=torch.int32, device=device)
+
+    def forward(slots, prefill=False):
+        return model.forward(Rows(tokens[slots], slots, slots, slots, pages), cache, prefill)
 
     def logits(width):
-        decoder.prefill(0, ids[:50], len(ids), GREEDY, 0)
+        forward(torch.arange(49, device=device)[None], prefill=True)
         passes = []
         for slots in torch.arange(49, 109, device=device).view(-1, 1, width):
-            slots = slots.clone()
-            rows = Rows(torch.tensor(ids, device=device)[slots], slots, slots, slots, decoder.batch.sequences)
-            passes.append(model.logits(model.head_input(model.forward(rows, decoder.cache))))
+            passes.append(model.logits(model.head_input(forward(slots.clone()))))
         return torch.cat(passes)
 
     plain = logits(1)
@@ -138,11 +140,14 @@ def test_a_prompt_of_several_chunks_has_the_logits_of_transformers(run, device):
 
 def test_likelihoods_are_read_from_the_logits(engine):
     ids = random.Random(0).choices(range(3, 400), k=600)
-    logits = engine.logits(ids)[250:]  # over two chunks of prefill
-    best, other = logits.argmax(-1).tolist(), ids[250:]
-    expected = [float(logits.log_softmax(-1)[range(350), tokens].sum()) for tokens in (best, other)]
-    values, greedy = zip(*engine.likelihoods(ids, [best, other]), strict=True)
-    assert (values, greedy) == (pytest.approx(expected, rel=1e-4), (True, False))
+    scores = engine.logits(ids).log_softmax(-1)  # on a CPU, over two chunks of prefill
+    best, other = scores[-1].topk(2).indices.tolist()
+    pairs = [(ids[:251], ids[251:]), (ids, [best]), (ids[:5], []), (ids, [other]), (ids[:1], ids[1:3])]
+    expected = [float(scores[range(250, 599), ids[251:]].sum()), float(scores[-1, best]), 0, float(scores[-1, other])]
+    values, greedy = zip(*engine.likelihoods(pairs), strict=True)
+    assert values == pytest.approx([*expected, float(scores[[0, 1], ids[1:3]].sum())], rel=1e-4)
+    assert greedy[:4] == (False, True, True, False)
+    assert [engine.likelihoods([pair])[0][0] for pair in pairs] == list(values)
 
 
 def test_generation_ends_at_the_context_limit(tmp_path):
@@ -202,17 +207,26 @@ def test_bad_batches_name_their_fault(engine, options, message):
         engine.generate_many([[5]] * 600, **options)
 
 
-def test_a_displaced_stream_is_refused_and_harms_nothing(engine):
-    first, second = questions(2)
-    expected = engine.generate(second).text
-    abandoned = iter(engine.stream(first, "ar"))
-    next(abandoned)
-    assert engine.generate(second).text == expected
-    with pytest.raises(BitMTPError, match="later request"):
-        next(abandoned)
+def test_streams_run_at_once_and_an_abandoned_one_frees_its_pages(engine):
+    prompts = questions(3)
+    streams = [iter(engine.stream(prompt, mode)) for prompt, mode in zip(prompts, ("ar", "ar", "fused"), strict=True)]
+    texts = [next(stream) for stream in streams]
+    assert len(engine.scheduler.admitted) > 1
+    streams.pop().close()
+    assert [text + "".join(stream) for text, stream in zip(texts, streams, strict=False)] == [
+        engine.generate(prompt).text for prompt in prompts[:2]
+    ]
+    assert not engine.scheduler.admitted and engine.scheduler.cache.pool.in_use == 0
 
 
-def test_threads_take_turns(engine):
+def test_an_engine_outlives_its_folder(run, tmp_path):
+    engine = Engine.from_pretrained(shutil.copytree(run / "model", tmp_path / "model"))
+    for file in (tmp_path / "model").iterdir():
+        file.write_bytes(bytes(file.stat().st_size))
+    assert engine.generate(questions(1)[0]).text == Engine.from_pretrained(run).generate(questions(1)[0]).text
+
+
+def test_threads_share_the_engine(engine):
     prompts = questions(4)
     with ThreadPoolExecutor(4) as pool:
         batch = pool.submit(engine.generate_many, prompts)
@@ -221,10 +235,12 @@ def test_threads_take_turns(engine):
     assert texts == [engine.generate(prompt).text for prompt in prompts]
 
 
-@pytest.mark.parametrize(("owner", "method"), [(Transcript, "extend"), (Decoder, "release"), (Transformer, "logits")])
+@pytest.mark.parametrize(
+    ("owner", "method"), [(Transcript, "extend"), (RunningBatch, "remove"), (Transformer, "logits")]
+)
 @pytest.mark.parametrize("call", [1, 2, 4])  # on a GPU, the second call of `logits` falls inside a graph capture
 def test_an_interrupt_leaves_the_engine_usable(engine, run, monkeypatch, owner, method, call):
-    prompts, fresh = questions(3), Engine.from_pretrained(run, engine.device)
+    prompts, fresh = questions(4), Engine.from_pretrained(run, engine.device)
     real, calls = getattr(owner, method), count(1)
 
     def interrupted(*arguments, **options):
@@ -257,7 +273,7 @@ def test_each_part_of_the_runtime_can_be_turned_off(run, switch):
     assert drafted.token_ids == plain.token_ids and drafted.passes < plain.passes
 
 
-@pytest.mark.parametrize("option", ["weights", "kernels", "dtype"])
+@pytest.mark.parametrize("option", ["weights", "kernels", "dtype", "cache_gb"])
 def test_a_misspelt_option_is_refused(run, option):
     with pytest.raises(BitMTPError, match=f"{option} must be"):
         Engine.from_pretrained(run, **{option: "flaot"})

@@ -10,13 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bitmtp.engine.backoff import Backoff
-from bitmtp.engine.decoder import Decoder
-from bitmtp.engine.modes import MODES, Mode
+from bitmtp.engine.modes import MODES, Mode, default_rows
 from bitmtp.engine.output import Transcript
+from bitmtp.engine.request import BatchKey, Decoding
+from bitmtp.engine.runner import Runner
 from bitmtp.engine.runtime import Runtime
 from bitmtp.engine.sampling import GREEDY
-from bitmtp.engine.scheduler import Job, serve
+from bitmtp.engine.scheduler import Scheduler
 from bitmtp.kernels import reference
+from bitmtp.kernels.operands import PAGE, Cache
 from bitmtp.models.model import Drafting
 from tests.engine import paper
 from tests.helpers import DEVICE, ON_GPU, ROOT
@@ -29,12 +31,13 @@ HONEST = "as often as it is confident"
 class ToyModel:
     """Stands in for `Transformer`. Its cache holds the tokens themselves."""
 
-    config = SimpleNamespace(vocab_size=MASK + 1)
+    config, architecture = SimpleNamespace(vocab_size=MASK + 1), SimpleNamespace(context=400, parameters=10**6)
 
     def __init__(self, draft_accuracy, steps=reference, device="cpu"):
         """`steps` is the set of kernels that plans and accepts."""
         self.draft_accuracy, self.device, self.widths = draft_accuracy, torch.device(device), []
         self.kernels = SimpleNamespace(top_tokens=self.top_tokens, for_each_sequence=steps.for_each_sequence)
+        self.kernels.SEGMENT, self.kernels.compile_ahead = reference.SEGMENT, lambda run: None
 
     def top_tokens(self, pairs, count):
         """Wrong drafts are one too high, so the second choice is then right."""
@@ -57,11 +60,12 @@ class ToyModel:
     def predict(self, tokens):
         return [self.after(tokens[: end + 1]) for end in range(len(tokens))]
 
-    def new_cache(self, sequences, slots):
-        return torch.full((sequences, slots), -1, device=self.device)
+    def new_cache(self, pages):
+        layers = torch.full((1, pages, PAGE), -1, device=self.device)
+        return Cache(layers, None, layers[0].int())
 
     def forward(self, rows, cache, prefill=False):
-        cache[rows.sequences[:, None], rows.slots] = rows.tokens
+        cache.layers[0][reference.locate(rows.pages, rows.slots)] = rows.tokens
         return rows, cache
 
     def head_input(self, stream):
@@ -70,39 +74,41 @@ class ToyModel:
     def logits(self, x, prefill, only_top=False):
         rows, cache = x
         self.widths.append(rows.slots.shape[1])
-        slots = torch.arange(cache.shape[1], device=self.device)
+        texts = cache.layers[0][rows.pages].flatten(1)
+        slots = torch.arange(texts.shape[1], device=self.device)
         sees = reference.visible(slots, *(x[..., None] for x in (rows.slots, rows.positions, rows.parents)))
-        seen = [
-            stored[mask].tolist() for stored, masks in zip(cache[rows.sequences], sees, strict=True) for mask in masks
-        ]
+        seen = [stored[mask].tolist() for stored, masks in zip(texts, sees, strict=True) for mask in masks]
         assert [len(tokens) - 1 for tokens in seen] == rows.positions.flatten().tolist()
         return torch.tensor([self.after(tokens) for tokens in seen], device=self.device)
 
 
-def toy_decoder(model, block_size, places):
-    return Decoder(model, Drafting(block_size=block_size, mask_token_id=MASK), places, 400, Runtime(graphs=False))
+def scheduled(model, prompts, caps, mode, block_size, size):
+    runner = Runner(model, None, Drafting(block_size=block_size, mask_token_id=MASK), Runtime(graphs=False))
+    scheduler, key, requests = Scheduler(runner), BatchKey(mode, size, False), []
+    for prompt, cap in zip(prompts, caps, strict=True):
+        limit, transcript = len(prompt) + cap, Transcript(None, [], cap)
+        lengths = {"first_output": 0, "slots": limit + 32, "limit": limit}
+        requests.append(Decoding(prompt=prompt, batch_key=key, sampling=GREEDY, transcript=transcript, **lengths))
+        scheduler.add(requests[-1])
+    return scheduler, requests
 
 
 def decode(model, prompts, mode, block_size):
     """Each prompt's new tokens and passes. Checks the alignment of state and cache after every pass."""
-    decoder = toy_decoder(model, block_size, len(prompts))
-    launch, (state, chain, _, _) = decoder.prepare(mode, GREEDY, len(prompts)), decoder.batch
-    for place, prompt in enumerate(prompts):
-        decoder.prefill(place, prompt, len(prompt) + NEW_TOKENS, GREEDY, 0)
-    outputs, passes = [[] for _ in prompts], [0] * len(prompts)
-    while busy := [place for place, output in enumerate(outputs) if len(output) < NEW_TOKENS]:
-        outcomes = launch(busy)()
-        for place in busy:
-            outcome = outcomes[place]
-            assert outcome.tokens and outcome.accepted <= outcome.offered
-            outputs[place] += outcome.tokens
-            passes[place] += 1
-            if len(outputs[place]) < NEW_TOKENS:
-                cached = int(state.cached[place])
-                pending = chain.token[place, : state.length[place] - cached].tolist()
-                assert decoder.cache[place, :cached].tolist() + pending == prompts[place] + outputs[place]
-                assert len(pending) == len(outcome.tokens) - outcome.accepted <= (1 if mode.lossless else block_size)
-    return list(zip(outputs, passes, strict=True))
+    mode = mode.model_copy(update={"backoff": False, "rows": mode.rows or 2 * block_size})
+    scheduler, requests = scheduled(model, prompts, [NEW_TOKENS] * len(prompts), mode, block_size, len(prompts))
+    while not all(request.finished for request in requests):
+        scheduler.step()
+        [batch] = scheduler.batches.values()
+        state, chain, _, pages, _ = batch.slots.first(len(prompts))
+        for slot, request in batch.running.items():
+            out, cached = request.generation, int(state.cached[slot])
+            pending = chain.token[slot, : state.length[slot] - cached].tolist()
+            stored = scheduler.runner.cache.layers[0][pages[slot]].flatten()
+            assert stored[:cached].tolist() + pending == request.prompt + out.token_ids
+            assert out.commits[-1].accepted <= out.commits[-1].offered
+            assert len(pending) == 1 + out.commits[-1].trusted <= (1 if mode.lossless else block_size)
+    return [(request.generation.token_ids, request.generation.passes) for request in requests]
 
 
 def plain(model, prompt, new_tokens=NEW_TOKENS):
@@ -171,9 +177,10 @@ def test_the_compiled_step_does_what_the_numpy_one_does(mode, block_size):
 
 
 def served(model, prompts, caps, mode, size):
-    jobs = [Job(0, p, len(p) + cap, Transcript(None, [], cap)) for p, cap in zip(prompts, caps, strict=True)]
-    list(serve(toy_decoder(model, 4, size), jobs, mode, GREEDY, size, size * mode.width(4)))
-    return [job.transcript.generation for job in jobs]
+    scheduler, requests = scheduled(model, prompts, caps, mode, 4, size)
+    while not all(request.finished for request in requests):
+        scheduler.step()
+    return [request.generation for request in requests]
 
 
 @given(
@@ -184,15 +191,15 @@ def served(model, prompts, caps, mode, size):
 )
 def test_a_refilled_batch_gives_each_prompt_what_it_gets_alone(caps, accuracy, size, name):
     model, prompts = ToyModel(accuracy), [[index] * (1 + cap % 7) for index, cap in enumerate(caps)]
-    batched, alone = (served(model, prompts, caps, MODES[name], places) for places in (size, 1))
+    batched, alone = (served(model, prompts, caps, MODES[name], slots) for slots in (size, 1))
     assert [out.token_ids for out in batched] == [out.token_ids for out in alone]
     assert [len(out.token_ids) for out in batched] == caps
 
 
-def test_a_finished_place_is_refilled_at_once():
+def test_a_finished_batch_slot_is_refilled_at_once():
     model = ToyModel(1.0)
     served(model, [[1]] * 6, [30, 6, 6, 6, 6, 6], MODES["ar"], 2)
-    assert len(model.widths) == 1 + 30  # one warms up
+    assert len(model.widths) == 30
 
 
 def test_failing_drafts_are_rested_and_tried_again():
@@ -202,31 +209,35 @@ def test_failing_drafts_are_rested_and_tried_again():
     assert 8 in model.widths[-70:] and model.widths.count(8) <= 120 / 5
     good = ToyModel(0.9)
     served(good, [[1]], [120], mode, 1)
-    assert set(good.widths[2:]) == {8}  # after one of each width, to warm up
+    assert set(good.widths) == {8}
 
 
 @pytest.mark.parametrize(("sequences", "on_gpu", "rests"), [(32, True, False), (1, False, False), (32, False, True)])
 def test_a_draft_a_pass_does_not_pay_for_a_wide_batch_on_a_cpu(sequences, on_gpu, rests):
-    backoff, rested = Backoff(4 * sequences, sequences, on_gpu), False
+    backoff, rested = Backoff("masks", on_gpu, 10**9), False
     for _ in range(10):
-        backoff.record(wide=True, accepted=1)
+        backoff.record(sequences, 4, offered=3 * sequences, accepted=sequences)
         rested |= backoff.cooling_down
     assert rested == rests
 
 
 def test_a_drafter_that_is_always_wrong_is_seldom_tried():
-    backoff, tries = Backoff(rows=16, sequences=1, on_gpu=True, source="drafter"), []
+    backoff, tries = Backoff("drafter", True, 10**9), []
     for index in range(256):
         tries += [index] * (wide := not backoff.cooling_down)
-        backoff.record(wide, accepted=0)
+        backoff.record(1, 16 if wide else 1, offered=5 * wide, accepted=0)
     assert tries == [0, 1, 2, 19, 52, 117, 182, 247]
 
 
-def test_a_request_is_not_blamed_for_the_plain_passes_that_its_batch_chose():
-    backoff = Backoff(rows=64, sequences=8, on_gpu=True)
-    for _ in range(100):
-        backoff.record(wide=False, accepted=0)
-        assert not backoff.cooling_down
+@pytest.mark.parametrize("source", ["masks", "copies", "drafter"])
+@pytest.mark.parametrize(("on_gpu", "size"), [(True, 2), (True, 8), (True, 32), (True, 64), (False, 2), (False, 4)])
+def test_a_batch_whose_drafts_all_fail_loses_little(source, on_gpu, size):
+    backoff, rows, lost = Backoff(source, on_gpu, 10**9), default_rows(on_gpu, 10**9, size, source), 0
+    for _ in range(1000):
+        width = 1 if backoff.cooling_down else rows
+        lost += backoff.price(size, width) * (width > 1)
+        backoff.record(size, width, offered=size * (width - 1), accepted=0)
+    assert lost < 15
 
 
 def test_the_manuals_new_mode_trusts_drafts_and_drafts_while_it_verifies():

@@ -128,7 +128,7 @@ def test_each_model_defaults_to_its_fastest_lossless_mode(engine, untouched, tmp
     bonsai(tmp_path)
     plain, generic = (Engine.from_pretrained(tmp_path, runtime=r) for r in (None, Runtime(device_step=False)))
     assert [e.mode(None).name for e in (engine, untouched, plain, generic)] == ["tree", "fused", "lookup", "ar"]
-    assert plain.mode(None, 2048).name == "ar"
+    assert plain.runner.mode_at(plain.mode(None, 2048), 2048).width(1) == 1
     with pytest.raises(ValueError, match="at most 32 rows"):
         Mode(name="tree", source="drafter", rows=33)
 

@@ -35,8 +35,8 @@ def test_kernels_compile_within_the_shared_memory_of_older_cards(arguments, gene
 @given(st.integers(4, 200), st.integers(1, 4096), st.integers(64, 300_000), st.integers(1, 250), st.booleans())
 def test_any_shape_on_any_card_gets_sound_tiles(multiprocessors, rows, outputs, steps, gated):
     with patch.object(tiles, "card", return_value=launch.Card(multiprocessors, 0, False)):
-        narrowest, chosen = (tiles.ternary_tiles(n, outputs, steps, True, gated, False) for n in (1, rows))
-    assert (chosen.span, chosen.parts) == (narrowest.span, narrowest.parts)
+        narrowest, chosen = (tiles.ternary_tiles(n, outputs, steps, 1, gated, False) for n in (1, rows))
+    assert (chosen.fold or chosen.span) == narrowest.span  # the same sums
     assert chosen.span * (chosen.parts - 1) < steps <= chosen.span * chosen.parts
     assert chosen.parts == 1 or not gated
     assert not chosen.preload or chosen.span * 128 * chosen.rows <= 99 * 1024  # its inputs, in shared memory

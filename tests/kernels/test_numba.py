@@ -13,7 +13,7 @@ from bitmtp.kernels.operands import Activations, Finish, Rows
 from bitmtp.quant.activations import to_int8
 from bitmtp.quant.packing import PackedMatrix
 from bitmtp.quant.ternary import Ternary
-from tests.helpers import ROOT, chain_and_blocks, relative_error
+from tests.helpers import ROOT, chain_and_blocks, random_cache, relative_error
 
 INT8, FLOAT = Finish(None, 0.0, torch.int8), Finish(None, 0.0, torch.float32)
 
@@ -59,9 +59,9 @@ def test_dense_linear_at_every_width():
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(16, 8, 128), (9, 3, 64), (2, 2, 16)])
 def test_attention_is_right_and_the_same_alone(heads, kv_heads, size):
     rows, queries = chain_and_blocks([0, 70], "cpu"), torch.randn(22, heads, size)
-    cache = torch.randn(2, 2 * kv_heads, 90, size)
+    cache = random_cache(rows, kv_heads, size)
     wide = numba.attend(queries, rows, cache, FLOAT, False).values
     assert relative_error(wide, reference.attend(queries, rows, cache, FLOAT, False).values) < 1e-6
     for row in range(5):
-        alone = Rows(*(field[1:, row : row + 1] for field in rows[:4]), rows.sequences[1:])
+        alone = Rows(*(field[1:, row : row + 1] for field in rows[:4]), rows.pages[1:])
         assert torch.equal(numba.attend(queries[11 + row, None], alone, cache, FLOAT, False).values[0], wide[11 + row])

@@ -9,13 +9,23 @@ from bitmtp.kernels.operands import EXCLUDED, Activations, Finish, Rows, Sampler
 from bitmtp.models.architecture import Architecture
 from bitmtp.models.model import new_quantization, pack_matrix
 from bitmtp.quant.activations import to_int8
-from tests.helpers import DEVICE, HALF, ON_GPU, chain_and_blocks, relative_error, train_settings
+from tests.helpers import (
+    DEVICE,
+    HALF,
+    ON_GPU,
+    chain_and_blocks,
+    page_tables,
+    random_cache,
+    relative_error,
+    stream,
+    train_settings,
+)
 
 triton = pytest.importorskip("bitmtp.kernels.triton")
 pytestmark = pytest.mark.usefixtures("tensor_core_sums")
 
 MODELS = ["bonsai-1.7b", "smollm2-135m", *(["bonsai-4b", "bonsai-8b", "bitnet-2b"] if ON_GPU else [])]
-WIDTHS = (1, 8, 15, 29, 64, 130) if ON_GPU else (1, 15)
+WIDTHS = (1, 8, 15, 29, 64, 130, 300, 1100) if ON_GPU else (1, 15)
 
 
 @pytest.fixture(params=MODELS)
@@ -44,7 +54,12 @@ def matrix_shape(model, name):
 
 
 def first_rows(x, count):
-    return Activations(x.values[:count], None if x.scales is None else x.scales[:count])
+    return x.select(slice(count))
+
+
+def summed(parts):
+    """In the order in which the next kernel adds split-K's parts."""
+    return sum(parts[1:], parts[0])
 
 
 def assert_same_activations(actual, expected, tolerance=1e-5):
@@ -66,10 +81,23 @@ def test_ternary_linear_is_right_and_the_same_at_every_width(model, name):
     widest = triton.linear(x, weight, False)
     assert relative_error(widest.sum(0), reference.linear(x, weight, False)[0]) < 1e-6
     for width in WIDTHS[:-1]:
-        assert torch.equal(triton.linear(first_rows(x, width), weight, False), widest[:, :width])
+        assert torch.equal(summed(triton.linear(first_rows(x, width), weight, False)), summed(widest)[:width])
     if ON_GPU or name == "output":
-        x = Activations(*to_int8(randn(70, inputs)))
-        assert relative_error(triton.linear(x, weight, True), reference.linear(x, weight, False)) < 1e-6
+        x = Activations(*to_int8(randn(2048 if ON_GPU else 70, inputs)))
+        prefilled = triton.linear(x, weight, True)
+        assert relative_error(prefilled, reference.linear(x, weight, False)) < 1e-6
+        for width in WIDTHS if ON_GPU else ():
+            assert torch.equal(triton.linear(first_rows(x, width), weight, True), prefilled[:, :width])
+
+
+@pytest.mark.parametrize("ternary", [False, True])
+def test_a_wide_matmul_adds_split_ks_parts_itself_to_the_same_bits(monkeypatch, ternary):
+    monkeypatch.setattr("bitmtp.kernels.triton.tiles.FOLD_FROM", 0)
+    values, weight = randn(70, 19 * 64, dtype=HALF), randn(64, 19 * 64, dtype=HALF)  # the last part is shorter
+    x = Activations(*to_int8(values)) if ternary else Activations(values, None)
+    weight = pack_matrix(weight, new_quantization(*smollm2()), DEVICE) if ternary else weight
+    wide, narrow = triton.linear(x, weight, False), triton.linear(first_rows(x, 3), weight, False)
+    assert len(wide) == 1 < len(narrow) and torch.equal(wide[0, :3], summed(narrow))
 
 
 @pytest.mark.parametrize("int8", [False, True])
@@ -93,7 +121,7 @@ def test_linear_on_float_activations(ternary, dtype):
         widest = triton.linear(x, weight, prefill)
         assert relative_error(widest.sum(0), expected) < 1e-5
     for width in (1, 29):
-        assert torch.equal(triton.linear(first_rows(x, width), weight, False), widest[:, :width])
+        assert torch.equal(summed(triton.linear(first_rows(x, width), weight, False)), summed(widest)[:width])
 
 
 def smollm2():
@@ -137,10 +165,10 @@ def test_a_dense_gate_is_right_and_the_same_at_every_width():
 
 
 def test_rotate(model):
-    size, stored = model.head_dim, 2 * model.num_key_value_heads
+    size = model.head_dim
     rows, qkv = chain_and_blocks([0, 61]), randn(2, 22, matrix_shape(model, "qkv")[0])
     gains, angles = randn(2, size) if model.model_type == "qwen3" else None, randn(80, 2, size // 2)
-    cache = randn(2, stored, 80, size, dtype=HALF)
+    cache = random_cache(rows, model.num_key_value_heads, size, HALF)
     ours = cache.clone()
     queries = triton.rotate(qkv, gains, 1e-6, angles, rows, ours)
     assert relative_error(queries, reference.rotate(qkv, gains, 1e-6, angles, rows, cache)) < 2e-4
@@ -149,7 +177,7 @@ def test_rotate(model):
 
 def test_store_kv_writes_each_layer_as_rotate_does():
     rows, kv, gains, angles = chain_and_blocks([0, 61]), randn(2, 22, 3 * 4 * 16), randn(3, 2, 16), randn(80, 2, 8)
-    layers = randn(3, 2, 4, 80, 16)
+    layers = torch.stack([random_cache(rows, 2, 16) for _ in range(3)])
     ours = layers.clone()
     triton.store_kv(kv, gains, 1e-6, angles, rows, ours)
     for index, cache in enumerate(layers):
@@ -163,7 +191,7 @@ def test_attend(model, prefill, dtype, tolerance):
     rows = chain_and_blocks([0, 59, 1085] if ON_GPU else [59])  # blocks and chains straddle chunks of keys
     heads, size, batch = model.num_attention_heads, model.head_dim, len(rows.slots)
     queries = randn(11 * batch, heads, size, dtype=dtype)
-    cache = randn(batch, 2 * model.num_key_value_heads, 1100, size, dtype=dtype)
+    cache = random_cache(rows, model.num_key_value_heads, size, dtype)
     finish = Finish(randn(heads * size) if model.model_type == "bitnet" else None, 1e-5, torch.int8)
     expected = reference.attend(queries, rows, cache, finish, False)
     assert_same_activations(triton.attend(queries, rows, cache, finish, prefill), expected, tolerance)
@@ -175,16 +203,29 @@ def test_attention_has_the_same_bits_alone_and_in_a_wide_pass(model, cached):
     if not ON_GPU:
         heads, model.num_key_value_heads = heads // model.num_key_value_heads, 1
     rows, queries = chain_and_blocks([cached]), randn(11, heads, size, dtype=HALF)
-    cache = randn(1, 2 * model.num_key_value_heads, 2400, size, dtype=HALF)
+    cache = random_cache(rows, model.num_key_value_heads, size, HALF)
     finish = Finish(None, 0.0, torch.float32)
     wide = triton.attend(queries, rows, cache, finish, False).values
     assert relative_error(wide, reference.attend(queries, rows, cache, finish, False).values) < 5e-3
-    if ON_GPU:  # a batch compiles to other code
-        batch = Rows(*(torch.cat([field] * 3) for field in rows[:5]))
-        assert torch.equal(triton.attend(torch.cat([queries] * 3), batch, cache, finish, False).values[-11:], wide)
+    for size, width in [(3, 11), (40, 11), (40, 4), (300, 1)] if ON_GPU else ():  # a batch compiles to other code
+        batch = Rows(*(field[:, :width].repeat(size, 1) for field in rows[:4]), rows.pages.repeat(size, 1))
+        mixed = triton.attend(queries[:width].repeat(size, 1, 1), batch, cache, finish, False).values
+        assert torch.equal(mixed[-width:], wide[:width])
     for row in range(5):
-        alone = Rows(*(field[:, row : row + 1].clone() for field in rows[:4]), rows.sequences)
+        alone = Rows(*(field[:, row : row + 1].clone() for field in rows[:4]), rows.pages)
         assert torch.equal(triton.attend(queries[row : row + 1], alone, cache, finish, False).values[0], wide[row])
+
+
+def test_a_program_that_takes_several_splits_gives_the_bits_of_one_for_each(monkeypatch):
+    slots, finish = torch.tensor([[0], [130], [270]], device=DEVICE), Finish(None, 0.0, torch.float32)
+    rows = Rows(slots, slots, slots, slots, page_tables([270] * 3))
+    queries, cache = randn(3, 2, 16, dtype=HALF), random_cache(rows, 1, 16, HALF)
+    with monkeypatch.context() as patch:
+        stream(patch, workers=2, kv_heads=3)
+        batched = triton.attend(queries, rows, cache, finish, False).values
+    for index in range(3):
+        alone = Rows(*(field[index, None].clone() for field in rows[:5]))
+        assert torch.equal(triton.attend(queries[index, None], alone, cache, finish, False).values[0], batched[index])
 
 
 def test_embed(model):
@@ -237,3 +278,14 @@ def test_perturb_cuts_as_transformers_does_and_draws_the_references_noise(vocabu
     assert (scores - expected).abs().mean() < 1e-5
     alone = Sampler(*(None if field is None else field[1:] for field in sampler))
     assert torch.equal(triton.perturb(logits[3:].clone(), positions[1:, 1:].clone(), alone), scores[3:])
+
+
+@pytest.mark.parametrize("ops", [reference, triton])
+def test_a_sequence_is_untouched_by_the_stages_that_only_its_neighbours_need(ops):
+    logits, positions = randn(2, 333) * 9, torch.tensor([[4], [4]], device=DEVICE)
+    seeds, temperatures = torch.tensor([1, 2], device=DEVICE), torch.tensor([0.0, 0.7], device=DEVICE)
+    uncut = ops.perturb(logits, positions, Sampler(seeds, temperatures, None, None))
+    neutral = Sampler(seeds, temperatures, 0 * temperatures + 333, 0 * temperatures + 2)
+    assert torch.equal(ops.perturb(logits, positions, neutral), uncut) and torch.equal(uncut[0], logits[0])
+    only_top_k = neutral._replace(top_k=0 * temperatures + 5)
+    assert (ops.perturb(logits, positions, only_top_k) > EXCLUDED).sum(1).tolist() == [5, 5]

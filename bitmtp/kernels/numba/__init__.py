@@ -6,8 +6,10 @@ The same instructions compute each row, whatever lies beside it, so its bits do 
 from bitmtp.kernels.numba.attention import attend
 from bitmtp.kernels.numba.matmul import gate, linear, prepare
 from bitmtp.kernels.reference import (
+    SEGMENT,
     add_residual,
     commit,
+    compile_ahead,
     embed,
     find_copies,
     for_each_sequence,
@@ -22,6 +24,7 @@ from bitmtp.kernels.reference import (
 )
 
 __all__ = [
-    "add_residual", "attend", "commit", "embed", "find_copies", "for_each_sequence", "gate", "linear", "norm_concat",
-    "perturb", "prepare", "raise_hints", "refine", "rescore_candidates", "rotate", "store_kv", "top_tokens",
+    "SEGMENT", "add_residual", "attend", "commit", "compile_ahead", "embed", "find_copies", "for_each_sequence", "gate",
+    "linear", "norm_concat", "perturb", "prepare", "raise_hints", "refine", "rescore_candidates", "rotate", "store_kv",
+    "top_tokens",
 ]  # fmt: skip

@@ -1,4 +1,4 @@
-"""Attention over the cache."""
+"""Attention over the paged KV cache."""
 
 import math
 
@@ -8,8 +8,8 @@ from numba import njit, prange
 from torch import Tensor
 
 from bitmtp.kernels import reference
-from bitmtp.kernels.numba.threads import dot, run, threaded_in_any_order
-from bitmtp.kernels.operands import Activations, Finish, Rows
+from bitmtp.kernels.numba.threads import compiled, dot, run, threaded_in_any_order
+from bitmtp.kernels.operands import PAGE, Activations, Finish, Rows
 
 NONE = torch.zeros(0, 0, dtype=torch.int64)  # for a field that the rows lack
 
@@ -21,7 +21,7 @@ def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: 
     return reference.add_residual(mixed.flatten(1), None, finish)
 
 
-@njit(cache=True)
+@compiled
 def _slots_by_position(
     slots: np.ndarray, positions: np.ndarray, column: int, parent: int, ancestors: int
 ) -> np.ndarray:
@@ -34,27 +34,32 @@ def _slots_by_position(
     return seen
 
 
+@njit(inline="always")
+def _stored(cache: np.ndarray, table: np.ndarray, head: int, slot: int) -> np.ndarray:
+    return cache[table[slot // PAGE], head, slot % PAGE]
+
+
 @threaded_in_any_order
 def _attention(
     queries: np.ndarray, cache: np.ndarray, slots: np.ndarray, positions: np.ndarray, parents: np.ndarray,
-    sequences: np.ndarray, ancestors: np.ndarray, starts: np.ndarray,
+    pages: np.ndarray, ancestors: np.ndarray, starts: np.ndarray,
 ) -> np.ndarray:  # fmt: skip
     (_, heads, size), kv_heads, width = queries.shape, cache.shape[1] // 2, slots.shape[1]
     out = np.empty_like(queries)
-    for job in prange(len(sequences) * heads):
+    for job in prange(len(pages) * heads):
         sequence, head = job // heads, job % heads
-        kv_head = head * kv_heads // heads
-        keys, values = cache[sequences[sequence], kv_head], cache[sequences[sequence], kv_heads + kv_head]
+        kv_head, table = head * kv_heads // heads, pages[sequence]
         for column in range(width):
             row, lineage = sequence * width + column, ancestors[sequence, column] if len(ancestors) else 0
             seen = _slots_by_position(slots[sequence], positions[sequence], column, parents[sequence, column], lineage)
             start = starts[sequence, column] if len(starts) else 0
             scores, mixed = np.empty(len(seen) - start, np.float32), np.zeros(size, np.float32)
             for t in range(len(scores)):
-                scores[t] = dot(queries[row, head], keys[seen[start + t]]) / np.float32(math.sqrt(size))
+                key = _stored(cache, table, kv_head, seen[start + t])
+                scores[t] = dot(queries[row, head], key) / np.float32(math.sqrt(size))
             best, weight = scores.max(), np.float32(0)
             for t in range(len(scores)):
-                share, value = np.exp(scores[t] - best), values[seen[start + t]]
+                share, value = np.exp(scores[t] - best), _stored(cache, table, kv_heads + kv_head, seen[start + t])
                 weight += share
                 for d in range(size):
                     mixed[d] += share * value[d]

@@ -16,6 +16,7 @@ from bitmtp.quant.packing import PackedMatrix, Weight
 from bitmtp.quant.screen import Screen
 
 ROWS_AT_ONCE = 4  # they share the loading and unpacking of weights
+CACHED_ROWS = 64  # of a dense product at a time, so that they stay in the processor's cache
 
 
 class Strips(NamedTuple):
@@ -46,10 +47,11 @@ def linear(x: Activations, weight: Weight | Strips | Screen, prefill: bool) -> T
     elif isinstance(weight, Screen):
         out = run(_int8_product, x.values.float(), weight.codes) * weight.scales
         out = out if x.scales is None else out * x.scales
-    elif prefill or isinstance(weight, PackedMatrix) or x.values.dtype != torch.float32:
+    elif isinstance(weight, PackedMatrix) or x.values.dtype != torch.float32:
         return reference.linear(x, weight, prefill)
     else:
-        out = run(_dense_product, x.values, weight)
+        parts = [run(_dense_product, rows, weight) for rows in x.values.split(CACHED_ROWS)]
+        out = torch.cat(parts) if len(parts) > 1 else parts[0]
     return out[None]
 
 

@@ -8,8 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from bitmtp.kernels import operands
-from bitmtp.kernels.operands import Accepted, Activations, Cache, Finish, Lookup, Rows, Selector
+from bitmtp.kernels.operands import Accepted, Activations, Cache, Contexts, Finish, Lookup, Rows, Selector
 from bitmtp.kernels.triton.launch import launch, let_next_start, wait_for_inputs
+from bitmtp.kernels.triton.paging import PAGE, locate
 from bitmtp.kernels.triton.rowwise import empty_activations, row_options, store_int8, sum_and_max, sum_parts
 from bitmtp.kernels.triton.vocabulary import table_arguments, table_row
 
@@ -19,21 +20,21 @@ CONCAT_EPS, LEAST_CHANCE = tl.constexpr(operands.CONCAT_EPS), tl.constexpr(opera
 COPY_BIAS = tl.constexpr(operands.COPY_BIAS)
 
 
-def commit(cache: Cache, rows: Rows, accepted: Accepted, tokens: Tensor, contexts: Tensor | None) -> None:
-    layers, sequences, heads, capacity, size = cache.layers.shape
-    moves, features = rows.ancestors is not None, cache.contexts.shape[1]
+def commit(cache: Cache, rows: Rows, accepted: Accepted, tokens: Tensor, contexts: Contexts | None) -> None:
+    layers, page_count, heads, _, size = cache.layers.shape
+    moves, features = rows.ancestors is not None, contexts.rows.shape[1] if contexts else 1
     launch(
         _commit_kernel, (len(tokens), 1 + moves * layers * heads), cache.layers if moves else None, cache.tokens,
-        cache.contexts, rows.slots, rows.sequences, *accepted, tokens, contexts, rows.slots.shape[1], sequences,
-        capacity, HEADS=heads, SIZE=size, DEPTHS=tokens.shape[1], FEATURES=features,
+        rows.slots, rows.pages, *accepted, tokens, *(contexts or (None, None)), rows.slots.shape[1],
+        rows.pages.shape[1], page_count, HEADS=heads, SIZE=size, DEPTHS=tokens.shape[1], FEATURES=features,
         BLOCK=triton.next_power_of_2(features),
     )  # fmt: skip
 
 
-def find_copies(texts: Tensor, sequences: Tensor, newest: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def find_copies(texts: Tensor, pages: Tensor, newest: Tensor, count: int) -> tuple[Tensor, Tensor]:
     copies, matched = newest.new_empty(len(newest), count), torch.empty_like(newest)
     launch(
-        _find_copies_kernel, (len(newest),), texts, sequences, newest, copies, matched, texts.shape[1],
+        _find_copies_kernel, (len(newest),), texts, pages, newest, copies, matched, pages.shape[1],
         COUNT=count, LANES=triton.next_power_of_2(count), BLOCK=SEARCHED_AT_ONCE, num_warps=8,
     )  # fmt: skip
     return copies, matched
@@ -74,67 +75,75 @@ def rescore_candidates(
     return candidates, chances
 
 
-@triton.jit(do_not_specialize=["width", "batch_slots", "capacity"])
+@triton.jit(do_not_specialize=["width", "table_width", "page_count"])
 def _commit_kernel(
-    layers: tl.tensor, texts: tl.tensor, last_contexts: tl.tensor, slots: tl.tensor, sequences: tl.tensor,
-    path: tl.tensor, last: tl.tensor, tokens: tl.tensor, contexts: tl.tensor, width: tl.tensor,
-    batch_slots: tl.tensor, capacity: tl.tensor,
+    layers: tl.tensor, texts: tl.tensor, slots: tl.tensor, tables: tl.tensor, path: tl.tensor, last: tl.tensor,
+    tokens: tl.tensor, contexts: tl.tensor, newest_contexts: tl.tensor, width: tl.tensor, table_width: tl.tensor,
+    page_count: tl.tensor,
     HEADS: tl.constexpr, SIZE: tl.constexpr, DEPTHS: tl.constexpr, FEATURES: tl.constexpr, BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A sequence's first program notes its tokens and context, and each other moves one head of one layer."""
-    let_next_start(EARLY)
-    index, part, depth = tl.program_id(0), tl.program_id(1) - 1, tl.arange(0, DEPTHS)
-    sequence, cached = tl.load(sequences + index), tl.load(slots + index * width)
-    wait_for_inputs(EARLY)
+    let_next_start(PDL)
+    sequence, part, depth = tl.program_id(0), tl.program_id(1) - 1, tl.arange(0, DEPTHS)
+    table, cached = tables + sequence * table_width, tl.load(slots + sequence * width)
+    in_text, in_layer = locate(table, cached + 1 + depth, 1), locate(table, cached + depth[:, None], HEADS)
+    wait_for_inputs(PDL)
     if part < 0:
-        tl.store(texts + sequence * capacity + cached + 1 + depth, tl.load(tokens + index * DEPTHS + depth))
+        tl.store(texts + in_text, tl.load(tokens + sequence * DEPTHS + depth))
         if contexts is not None:
             k = tl.arange(0, BLOCK)
-            context = tl.load(contexts + (index * width + tl.load(last + index)) * FEATURES + k, mask=k < FEATURES)
-            tl.store(last_contexts + sequence * FEATURES + k, context, mask=k < FEATURES)
+            row = sequence * width + tl.load(last + sequence)
+            context = tl.load(contexts + row * FEATURES + k, mask=k < FEATURES)
+            tl.store(newest_contexts + sequence * FEATURES + k, context, mask=k < FEATURES)
     elif layers is not None:
-        head = (part // HEADS * batch_slots + sequence) * HEADS + part % HEADS
-        at = layers + (head * capacity + cached) * SIZE + tl.arange(0, SIZE)[None, :]
-        rows = tl.load(path + index * DEPTHS + depth)[:, None]
-        moved = tl.load(at + rows * SIZE, mask=rows > depth[:, None])
+        head = part // HEADS * page_count.to(tl.int64) * HEADS + part % HEADS
+        at = layers + head * PAGE * SIZE + tl.arange(0, SIZE)[None, :]
+        rows = tl.load(path + sequence * DEPTHS + depth)[:, None]
+        moved = tl.load(at + locate(table, cached + rows, HEADS) * SIZE, mask=rows > depth[:, None])
         tl.debug_barrier()  # one row's new slot may be another's old one
-        tl.store(at + depth[:, None] * SIZE, moved, mask=rows > depth[:, None])
+        tl.store(at + in_layer * SIZE, moved, mask=rows > depth[:, None])
 
 
-@triton.jit(do_not_specialize=["capacity"])
+@triton.jit
+def _token_at(texts: tl.tensor, table: tl.tensor, positions: tl.tensor, newest: tl.tensor) -> tl.tensor:
+    """-1 before the text's start."""
+    return tl.load(texts + locate(table, tl.maximum(tl.minimum(positions, newest), 0), 1), positions >= 0, other=-1)
+
+
+@triton.jit(do_not_specialize=["table_width"])
 def _find_copies_kernel(
-    texts: tl.tensor, sequences: tl.tensor, newests: tl.tensor, copies: tl.tensor, matched: tl.tensor,
-    capacity: tl.tensor, COUNT: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    texts: tl.tensor, tables: tl.tensor, newests: tl.tensor, copies: tl.tensor, matched: tl.tensor,
+    table_width: tl.tensor, COUNT: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(EARLY)
-    wait_for_inputs(EARLY)
-    index = tl.program_id(0)
-    text, newest = texts + tl.load(sequences + index) * capacity, tl.load(newests + index).to(tl.int32)
+    let_next_start(PDL)
+    wait_for_inputs(PDL)
+    sequence, capacity = tl.program_id(0), table_width * PAGE
+    table, newest = tables + sequence * table_width, tl.load(newests + sequence).to(tl.int32)
     bests = tl.zeros((BLOCK,), tl.int32)  # ordered by the match's length, then by its end
     for first in range(0, newest, BLOCK):
         ends = first + tl.arange(0, BLOCK)
         matching, lengths = ends < newest, tl.zeros((BLOCK,), tl.int32)
         for back in tl.static_range(LONGEST_MATCH):
-            earlier = tl.load(text + ends - back, mask=(ends >= back) & (ends < newest), other=-1)
-            matching &= earlier == tl.load(text + newest - back, mask=newest >= back, other=-2)
+            matching &= _token_at(texts, table, ends - back, newest) == _token_at(texts, table, newest - back, newest)
             lengths += matching.to(tl.int32)
         bests = tl.maximum(bests, tl.where(ends < newest, lengths * capacity + ends, 0))
     best, lane = tl.max(bests), tl.arange(0, LANES)
     end = tl.where(newest > 0, best % capacity, -1)
-    tl.store(copies + index * COUNT + lane, tl.load(text + end + 1 + lane % (newest - end)), mask=lane < COUNT)
-    tl.store(matched + index, best // capacity)
+    copied = _token_at(texts, table, end + 1 + lane % (newest - end), newest)
+    tl.store(copies + sequence * COUNT + lane, copied, mask=lane < COUNT)
+    tl.store(matched + sequence, best // capacity)
 
 
 @triton.jit
 def _norm_concat_kernel(
     parts: tl.tuple, centres: tl.tensor, out: tl.tensor, out_scales: tl.tensor,
-    SIZE: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A part is a table and, if it is a `Lookup`, its indices."""
-    let_next_start(EARLY)
+    let_next_start(PDL)
     row, k = tl.program_id(0), tl.max_contiguous(tl.arange(0, BLOCK), 4)
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     loaded: tl.tuple = ()
     for i in tl.static_range(len(parts)):
         values = table_row(parts[i][0], row if len(parts[i]) == 1 else tl.load(parts[i][1] + row), k, SIZE)
@@ -158,12 +167,12 @@ def _gate(gates: tl.tensor, PARTS: tl.constexpr, RANK: tl.constexpr) -> tl.tenso
 @triton.jit
 def _raise_hints_kernel(
     logits: tl.tensor, gates: tl.tensor, copy: tl.tensor, hints: tl.tensor, matched: tl.tensor,
-    VOCABULARY: tl.constexpr, PARTS: tl.constexpr, RANK: tl.constexpr, DRAFTS: tl.constexpr, EARLY: tl.constexpr,
+    VOCABULARY: tl.constexpr, PARTS: tl.constexpr, RANK: tl.constexpr, DRAFTS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(EARLY)
+    let_next_start(PDL)
     row, weights = tl.program_id(0), tl.load(copy + tl.arange(0, RANK))
     at, is_match = logits + row * VOCABULARY + tl.load(hints + row), tl.load(matched + row // DRAFTS) > 0
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     x = tl.sum(_gate(gates, PARTS, RANK) * weights) + COPY_BIAS
     tl.store(at, tl.load(at) + tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x))), mask=is_match)
 
@@ -172,12 +181,12 @@ def _raise_hints_kernel(
 def _rescore_kernel(
     tokens: tl.tensor, confidence: tl.tensor, gates: tl.tensor, as_previous: tl.tensor, as_candidate: tl.tensor,
     newest: tl.tensor, candidates: tl.tensor, chances: tl.tensor,
-    PARTS: tl.constexpr, RANK: tl.constexpr, DRAFTS: tl.constexpr, COUNT: tl.constexpr, EARLY: tl.constexpr,
+    PARTS: tl.constexpr, RANK: tl.constexpr, DRAFTS: tl.constexpr, COUNT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(EARLY)
+    let_next_start(PDL)
     row, rank, k = tl.program_id(0), tl.arange(0, COUNT), tl.arange(0, RANK)[None, :]
     at, before = rank * tl.num_programs(0) + row, tl.load(newest + row)
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     own, shares = tl.load(tokens + at), tl.load(confidence + at)
     previous = tl.where(row % DRAFTS > 0, tl.load(tokens + tl.maximum(at - 1, 0)), before)
     gated = tl.load(as_previous + previous[:, None] * RANK + k).to(tl.float32) + _gate(gates, PARTS, RANK)[None, :]

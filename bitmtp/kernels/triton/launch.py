@@ -1,21 +1,31 @@
-"""Dependent launch: on Hopper, a kernel starts and fetches its constants while earlier ones still run.
+"""Compiling and launching kernels.
 
-A kernel may load what no kernel of the pass writes (weights, the row plan, keys of earlier passes) at once. It
-calls `wait_for_inputs` before it reads anything else or writes at all. `embed` opens a pass with an ordinary
-launch, so the row plan is complete before any of them starts.
+With Hopper's programmatic dependent launch (PDL), a kernel starts while earlier ones still run. It may load what no
+kernel of the pass writes (weights, the row plan, page tables, keys of earlier passes) at once. It calls
+`wait_for_inputs` before it reads anything else or writes at all. `embed` opens a pass with an ordinary launch, so the
+row plan is complete before any of them starts.
 
 Programs that start early go wherever there is room, so they can pile up on a few multiprocessors.
 """
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
 from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from bitmtp.kernels.operands import EXCLUDED
+
+NO_SCORE = tl.constexpr(EXCLUDED)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_compiling: ContextVar[dict[object, Any] | None] = ContextVar("compiling", default=None)
 
 
 class Card(NamedTuple):
@@ -38,18 +48,43 @@ def card() -> Card:
 
 def launch(kernel: triton.JITFunction, grid: tuple[int, ...], *args: Any, early: bool = True, **options: Any) -> None:
     able = card().dependent_launch
-    kernel[grid](*args, EARLY=able, launch_pdl=able and early, **options)
+    # Fused multiply-adds decide the last bits, and Triton's default for them differs between releases.
+    options |= {"PDL": able, "launch_pdl": able and early, "enable_fp_fusion": True}
+    if (compiling := _compiling.get()) is None:
+        kernel[grid](*args, **options)
+        return
+    # Layers repeat their launches, and Triton is slow to notice that it is already compiling one.
+    kinds = (arg.dtype if isinstance(arg, Tensor) else len(arg) if isinstance(arg, tuple) else arg for arg in args)
+    if (key := (kernel, grid, *kinds, *options.items())) not in compiling:
+        compiling[key] = kernel.warmup(*args, grid=grid, **options)
+
+
+def compile_ahead(run: Callable[[], object]) -> None:
+    """Compiles on all cores, and launches nothing."""
+    if INTERPRETED:
+        return
+    compiling: dict[object, Any] = {}
+
+    def submit_all() -> None:
+        _compiling.set(compiling)
+        with triton.AsyncCompileMode(pool):
+            run()
+
+    with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(torch.cuda.current_device(),)) as pool:
+        copy_context().run(submit_all)  # so that an interrupt leaves neither mode on
+        kernels = {found.result() if isinstance(found, triton.FutureKernel) else found for found in compiling.values()}
+        list(pool.map(attrgetter("run"), kernels))  # loads each, and has the C compiler build its launcher
 
 
 @triton.jit
-def let_next_start(EARLY: tl.constexpr) -> None:
-    if EARLY:
+def let_next_start(PDL: tl.constexpr) -> None:
+    if PDL:
         gdc_launch_dependents()
 
 
 @triton.jit
-def wait_for_inputs(EARLY: tl.constexpr) -> None:
-    if EARLY:
+def wait_for_inputs(PDL: tl.constexpr) -> None:
+    if PDL:
         gdc_wait()
 
 

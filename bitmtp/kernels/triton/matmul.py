@@ -34,18 +34,19 @@ def _multiply(
     values, scales = (weight, None) if isinstance(weight, Tensor) else (weight.codes, weight.scales)
     if isinstance(weight, PackedMatrix):
         kernel, step = _ternary_kernel, weight.group_size
-        tiles = ternary_tiles(rows, outputs, inputs // step, x.scales is not None, gated, prefill)
-        options = ternary_options(tiles, outputs, inputs, x.values.itemsize)
+        tiles = ternary_tiles(rows, outputs, inputs // step, x.values.itemsize, gated, prefill)
+        options = ternary_options(tiles, rows, outputs, inputs)
         options["SCALE_STRIDE"] = outputs if len(weight.scales) > 1 else 0
     else:
         kernel, step = _dense_kernel, DENSE_STEP_BYTES // max(x.values.itemsize, 2)
-        tiles = dense_tiles(rows, outputs, triton.cdiv(inputs, step), gated, prefill)
-        options = {"maxnreg": ALL_REGISTERS if tiles.preload else None}
+        tiles = dense_tiles(rows, outputs, triton.cdiv(inputs, step), x.values.itemsize, gated, prefill)
+        options = {"maxnreg": ALL_REGISTERS if tiles.preload else None, "PREFETCH": tiles.prefetch}
     out = x.values.new_empty(tiles.parts, rows, outputs // 2 if gated else outputs, dtype=dtype)
     launch(
         kernel, (triton.cdiv(outputs, tiles.outputs), tiles.parts, triton.cdiv(rows, tiles.rows)), *x, values, scales,
         out, rows, OUT=outputs, IN=inputs, STEP=step, SPAN=tiles.span, TILE_OUT=tiles.outputs, TILE_ROWS=tiles.rows,
-        ACTIVATION=activation, PRELOAD=tiles.preload, num_warps=tiles.outputs // 16, **options,
+        ACTIVATION=activation, PRELOAD=tiles.preload, FOLD=tiles.fold, num_warps=tiles.warps, num_stages=tiles.stages,
+        **options,
     )  # fmt: skip
     return out
 
@@ -76,6 +77,12 @@ def _store(
 
 
 @triton.jit
+def _add_part(folded: tl.tensor, part: tl.tensor, row_scale: tl.tensor) -> tl.tensor:
+    """Adds a split-K part as its consumer would: the product is rounded first, which `fma` with zero ensures."""
+    return folded + tl.fma(part, tl.zeros_like(part) + row_scale, tl.zeros_like(part))
+
+
+@triton.jit
 def _add_group(total: tl.tensor, packed: tl.tensor, scales: tl.tensor, x: tl.tensor) -> tl.tensor:
     # One dot a group: as four chained dots of 32, Triton 3.6 gives wrong sums on the H100.
     if x.dtype == tl.int8:
@@ -90,9 +97,9 @@ def _ternary_kernel(
     x: tl.tensor, x_scales: tl.tensor, codes: tl.tensor, scales: tl.tensor, out: tl.tensor, rows: tl.tensor,
     OUT: tl.constexpr, IN: tl.constexpr, STEP: tl.constexpr, SPAN: tl.constexpr, SCALE_STRIDE: tl.constexpr,
     TILE_OUT: tl.constexpr, TILE_ROWS: tl.constexpr, ACTIVATION: tl.constexpr, PRELOAD: tl.constexpr,
-    CLAIM: tl.constexpr, EARLY: tl.constexpr,
+    FOLD: tl.constexpr, CLAIM: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(EARLY)
+    let_next_start(PDL)
     claim_shared_memory(CLAIM, out, rows)
     BYTES: tl.constexpr = STEP // 4
     # A last part that would overhang steps back, and gives the groups that it repeats a scale of zero.
@@ -105,7 +112,7 @@ def _ternary_kernel(
     scales += first * SCALE_STRIDE + output
     x += real_row[None, :] * IN + first * STEP + tl.arange(0, STEP)[:, None]
 
-    total = tl.zeros((TILE_OUT, TILE_ROWS), tl.float32)
+    total, folded = tl.zeros((TILE_OUT, TILE_ROWS), tl.float32), tl.zeros((TILE_OUT, TILE_ROWS), tl.float32)
     if PRELOAD:  # the weights reach registers while earlier kernels are still running
         weights: tl.tuple = ()
         inputs: tl.tuple = ()
@@ -115,8 +122,8 @@ def _ternary_kernel(
     else:  # Triton's pipeline fetches the codes and inputs ahead, but not the scales
         prefetch(scales + tl.minimum(tl.arange(0, triton.next_power_of_2(SPAN)), SPAN - 1)[:, None] * SCALE_STRIDE)
         group_scales = tl.load(scales + repeated * SCALE_STRIDE)
-    wait_for_inputs(EARLY)
-    row_scale = 1.0 if x_scales is None else tl.load(x_scales + real_row)[None, :]
+    wait_for_inputs(PDL)
+    row_scale = (1.0 if x_scales is None else tl.load(x_scales + real_row)[None, :]) * (1 / 64)
     if PRELOAD:
         for g in tl.static_range(SPAN):
             inputs += (tl.load(x + g * STEP),)
@@ -128,7 +135,9 @@ def _ternary_kernel(
             packed = tl.load(codes + tl.arange(0, BYTES) + g * OUT * BYTES)
             total = _add_group(total, packed, group_scales, tl.load(x + g * STEP))
             group_scales = upcoming
-    _store(out, total * (row_scale * (1 / 64)), row, rows, OUT, ACTIVATION)
+            if FOLD and (g + 1) % FOLD == 0:
+                total, folded = tl.zeros_like(total), _add_part(folded, total, row_scale)
+    _store(out, _add_part(folded, total, row_scale) if FOLD else total * row_scale, row, rows, OUT, ACTIVATION)
 
 
 @triton.jit
@@ -147,21 +156,26 @@ def _add_step(total: tl.tensor, weights: tl.tensor, x: tl.tensor) -> tl.tensor:
 def _dense_kernel(
     x: tl.tensor, x_scales: tl.tensor, weight: tl.tensor, scales: tl.tensor, out: tl.tensor, rows: tl.tensor,
     OUT: tl.constexpr, IN: tl.constexpr, STEP: tl.constexpr, SPAN: tl.constexpr, TILE_OUT: tl.constexpr,
-    TILE_ROWS: tl.constexpr, ACTIVATION: tl.constexpr, PRELOAD: tl.constexpr, EARLY: tl.constexpr,
+    TILE_ROWS: tl.constexpr, ACTIVATION: tl.constexpr, PRELOAD: tl.constexpr, FOLD: tl.constexpr,
+    PREFETCH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(EARLY)
+    let_next_start(PDL)
     row, first = tl.program_id(2) * TILE_ROWS + tl.arange(0, TILE_ROWS), tl.program_id(1) * SPAN
     output, real_row = _weight_rows(OUT, TILE_OUT, ACTIVATION)[:, None], tl.minimum(row, rows - 1)
     weight += output * IN
     x += real_row[:, None] * IN
     output_scale = 1.0 if scales is None else tl.load(scales + output)
     total = tl.zeros((TILE_OUT, TILE_ROWS), tl.float32 if x_scales is None else tl.int32)
+    folded = tl.zeros((TILE_OUT, TILE_ROWS), tl.float32)
     if PRELOAD:
         weights: tl.tuple = ()
         inputs: tl.tuple = ()
         for step in tl.static_range(SPAN):
             weights += (_load_step(weight, first + step, STEP, IN),)
-    wait_for_inputs(EARLY)
+    elif PREFETCH and tl.program_id(2) == 0:  # a hint for each half of a step; other rows' programs share them
+        halves = first * STEP + tl.arange(0, triton.next_power_of_2(2 * SPAN))[None, :] * (STEP // 2)
+        prefetch(weight + tl.minimum(halves, tl.minimum((first + SPAN) * STEP, IN) - 1))
+    wait_for_inputs(PDL)
     row_scale = 1.0 if x_scales is None else tl.load(x_scales + real_row)[None, :]
     if PRELOAD:
         for step in tl.static_range(SPAN):
@@ -171,4 +185,7 @@ def _dense_kernel(
     else:
         for step in range(SPAN):
             total = _add_step(total, _load_step(weight, first + step, STEP, IN), _load_step(x, first + step, STEP, IN))
-    _store(out, total.to(tl.float32) * output_scale * row_scale, row, rows, OUT, ACTIVATION)
+            if FOLD and (step + 1) % FOLD == 0:
+                total, folded = tl.zeros_like(total), _add_part(folded, total.to(tl.float32) * output_scale, row_scale)
+    last = total.to(tl.float32) * output_scale
+    _store(out, _add_part(folded, last, row_scale) if FOLD else last * row_scale, row, rows, OUT, ACTIVATION)

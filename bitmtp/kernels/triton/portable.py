@@ -60,10 +60,10 @@ def _store(field: tl.tensor, SIZE: tl.constexpr, values: tl.tensor) -> None:
 
 @triton.jit
 def _each_sequence_kernel(
-    inputs: tl.tuple, outputs: tl.tuple, FUNCTION: tl.constexpr, CONSTANTS: tl.constexpr, EARLY: tl.constexpr,
+    inputs: tl.tuple, outputs: tl.tuple, FUNCTION: tl.constexpr, CONSTANTS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(EARLY)
-    wait_for_inputs(EARLY)
+    let_next_start(PDL)
+    wait_for_inputs(PDL)
     results = FUNCTION(*[record[0](*[_load(*field) for field in record[1]]) for record in inputs], CONSTANTS)
     tl.debug_barrier()  # an output may be an input, which another warp has yet to load
     for i in tl.static_range(len(outputs)):

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from bitmtp.kernels.operands import Rows
 from bitmtp.kernels.triton.launch import launch, let_next_start, wait_for_inputs
+from bitmtp.kernels.triton.paging import PAGE, locate
 from bitmtp.kernels.triton.rowwise import AMPLE_REGISTERS, sum_parts
 
 HEADS_A_PROGRAM = 8
@@ -20,27 +21,27 @@ def store_kv(kv: Tensor, gains: Tensor, eps: float, angles: Tensor, rows: Rows, 
 
 
 def _rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: Rows, cache: Tensor) -> Tensor:
-    (parts, count, features), (layers, batch_slots, stored_heads, capacity, size) = qkv.shape, cache.shape
+    (parts, count, features), (layers, page_count, stored_heads, _, size) = qkv.shape, cache.shape
     heads = features // layers // size - stored_heads
     queries = cache.new_empty(count, heads, size)
     launch(
         _rotate_kernel, (count, triton.cdiv(heads + stored_heads, HEADS_A_PROGRAM), layers), qkv, gains, angles,
-        rows.slots, rows.positions, rows.sequences, queries, cache, count, rows.slots.shape[1], batch_slots, capacity,
-        eps, PARTS=parts, LAYERS=layers, HEADS=heads, KV_HEADS=stored_heads // 2, SIZE=size, BLOCK=HEADS_A_PROGRAM,
-        maxnreg=AMPLE_REGISTERS,
+        rows.slots, rows.positions, rows.pages, queries, cache, count, rows.slots.shape[1], rows.pages.shape[1],
+        page_count, eps, PARTS=parts, LAYERS=layers, HEADS=heads, KV_HEADS=stored_heads // 2, SIZE=size,
+        BLOCK=HEADS_A_PROGRAM, maxnreg=AMPLE_REGISTERS,
     )  # fmt: skip
     return queries
 
 
-@triton.jit(do_not_specialize=["rows", "width", "batch_slots", "capacity"])
+@triton.jit(do_not_specialize=["rows", "width", "table_width", "page_count"])
 def _rotate_kernel(
     qkv: tl.tensor, gains: tl.tensor, angles: tl.tensor, slots: tl.tensor, positions: tl.tensor,
-    sequences: tl.tensor, queries: tl.tensor, cache: tl.tensor, rows: tl.tensor, width: tl.tensor,
-    batch_slots: tl.tensor, capacity: tl.tensor, eps: tl.tensor,
+    tables: tl.tensor, queries: tl.tensor, cache: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    table_width: tl.tensor, page_count: tl.tensor, eps: tl.tensor,
     PARTS: tl.constexpr, LAYERS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
-    BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(EARLY)
+    let_next_start(PDL)
     HALF: tl.constexpr = SIZE // 2
     FEATURES: tl.constexpr = LAYERS * (HEADS + 2 * KV_HEADS) * SIZE
     layer = tl.program_id(2) if LAYERS > 1 else 0
@@ -51,11 +52,11 @@ def _rotate_kernel(
     if gains is not None:
         gains += layer * 2 * SIZE + tl.where(head < HEADS, 0, SIZE) + d
         low_gain, high_gain = tl.load(gains, mask=turns, other=1.0), tl.load(gains + HALF, mask=turns, other=1.0)
-    stored_head = (layer * batch_slots + tl.load(sequences + row // width)) * 2 * KV_HEADS + head - HEADS
     queries += (row * HEADS + head) * SIZE + d
-    cache += (stored_head * capacity + tl.load(slots + row)) * SIZE + d
+    cache += (layer * page_count.to(tl.int64) * 2 * KV_HEADS + head - HEADS) * PAGE * SIZE + d
+    cache += locate(tables + row // width * table_width, tl.load(slots + row), 2 * KV_HEADS) * SIZE
     qkv += row * FEATURES + layer * (FEATURES // LAYERS) + head * SIZE + d
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
 
     low, high = sum_parts(qkv, real, rows * FEATURES, PARTS), sum_parts(qkv + HALF, real, rows * FEATURES, PARTS)
     if gains is not None:

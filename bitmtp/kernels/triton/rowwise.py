@@ -89,13 +89,13 @@ def finish_row(
 def _add_residual_kernel(
     hidden: tl.tensor, update: tl.tensor, gain: tl.tensor, out: tl.tensor, out_scales: tl.tensor,
     rows: tl.tensor, eps: tl.tensor,
-    PARTS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    PARTS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(EARLY)
+    let_next_start(PDL)
     k = tl.max_contiguous(tl.arange(0, BLOCK), 4)  # one layout for floats and codes alike
     at = tl.program_id(0) * SIZE + k
     gains = None if gain is None else tl.load(gain + k, mask=k < SIZE, other=0.0)
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     values = tl.load(hidden + at, mask=k < SIZE, other=0.0)
     if update is not None:
         values += sum_parts(update + at, k < SIZE, rows * SIZE, PARTS)

@@ -7,20 +7,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bitmtp.kernels.operands import EXCLUDED, Activations
-from bitmtp.kernels.triton.launch import launch, let_next_start, wait_for_inputs
+from bitmtp.kernels.operands import Activations
+from bitmtp.kernels.triton.launch import NO_SCORE, launch, let_next_start, wait_for_inputs
 from bitmtp.quant.packing import PackedMatrix, Weight
 
 CHUNK = 4096
 REFINED_CHUNK = 2048
 MOST_BINS = 512  # of a row, so that one warp can rank their winners
-NO_SCORE = tl.constexpr(EXCLUDED)
 
 
 def embed(table: Weight, tokens: Tensor) -> Tensor:
     size = table.shape[1]
     out = torch.empty(tokens.numel(), size, dtype=torch.float32, device=tokens.device)
-    _embed_kernel[(len(out),)](table_arguments(table), tokens, out, size, triton.next_power_of_2(size), num_warps=8)
+    launch(
+        _embed_kernel, (len(out),), table_arguments(table), tokens, out, size, triton.next_power_of_2(size),
+        early=False, num_warps=8,
+    )  # fmt: skip
     return out
 
 
@@ -72,7 +74,9 @@ def table_row(table: tl.tuple, index: tl.tensor, k: tl.tensor, SIZE: tl.constexp
 
 
 @triton.jit
-def _embed_kernel(table: tl.tuple, tokens: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _embed_kernel(
+    table: tl.tuple, tokens: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+) -> None:
     row, k = tl.program_id(0), tl.arange(0, BLOCK)
     tl.store(out + row * SIZE + k, table_row(table, tl.load(tokens + row), k, SIZE), mask=k < SIZE)
 
@@ -80,16 +84,16 @@ def _embed_kernel(table: tl.tuple, tokens: tl.tensor, out: tl.tensor, SIZE: tl.c
 @triton.jit
 def _top_of_bins_kernel(
     scores: tl.tensor, maxima: tl.tensor, masses: tl.tensor, winners: tl.tensor,
-    VOCABULARY: tl.constexpr, BINS: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
+    VOCABULARY: tl.constexpr, BINS: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """For each bin: its best score, that token, and its softmax mass relative to that."""
-    let_next_start(EARLY)
+    let_next_start(PDL)
     row, chunk, chunks = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     line, own = tl.arange(0, CHUNK // BINS)[:, None], tl.arange(0, BINS)[None, :]
     # Likely tokens have nearby ids, so neighbours go to different bins.
     token = chunk * CHUNK + line if BINS == 1 else (line * chunks + chunk) * BINS + own
     at = (row * chunks + chunk) * BINS + own
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     values = tl.load(scores + row * VOCABULARY + token, mask=token < VOCABULARY, other=float("-inf"))
     best = tl.maximum(tl.max(values, 0, keep_dims=True), NO_SCORE)
     tl.store(maxima + at, best)
@@ -100,12 +104,12 @@ def _top_of_bins_kernel(
 @triton.jit
 def _top_of_row_kernel(
     maxima: tl.tensor, masses: tl.tensor, candidates: tl.tensor, tokens: tl.tensor, confidence: tl.tensor,
-    VOCABULARY: tl.constexpr, CANDIDATES: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    VOCABULARY: tl.constexpr, CANDIDATES: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(EARLY)
+    let_next_start(PDL)
     row, k = tl.program_id(0), tl.arange(0, BLOCK)
     at, real = row * CANDIDATES + k, k < CANDIDATES
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     values = tl.load(maxima + at, mask=real, other=float("-inf"))
     choices = tl.load(candidates + at, mask=real, other=0)
     highest = tl.max(values)
@@ -127,15 +131,15 @@ def _exact_logit(head: tl.tensor, token: tl.tensor, values: tl.tensor, SIZE: tl.
 @triton.jit
 def _refine_kernel(
     rough: tl.tensor, leaders: tl.tensor, x: tl.tensor, head: tl.tensor, errors: tl.tensor,
-    VOCABULARY: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
+    VOCABULARY: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    let_next_start(EARLY)
+    let_next_start(PDL)
     row, k, lane = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, CHUNK)
     # Likely tokens have nearby ids, so they are dealt out eight at a time.
     tokens = (lane // 8 * tl.num_programs(1) + tl.program_id(1)) * 8 + lane % 8
     error = tl.load(errors + tokens, mask=tokens < VOCABULARY, other=0.0)
     rough += row * VOCABULARY
-    wait_for_inputs(EARLY)
+    wait_for_inputs(PDL)
     leader = tl.load(leaders + row)
     logits = tl.load(rough + tokens, mask=tokens < VOCABULARY, other=float("-inf"))
     values = tl.load(x + row * SIZE + k, mask=k < SIZE, other=0.0).to(tl.float32)
