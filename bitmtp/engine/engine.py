@@ -17,7 +17,7 @@ from tqdm import tqdm
 from bitmtp.devices import pick_device, require_triton
 from bitmtp.engine.drafter import DraftModel
 from bitmtp.engine.likelihoods import Likelihood, logits_in_blocks, score
-from bitmtp.engine.modes import MAX_TREE_ROWS, Mode, default_rows, named_mode
+from bitmtp.engine.modes import MAX_TREE_ROWS, DraftSource, Mode, default_rows, named_mode
 from bitmtp.engine.output import Generation, Transcript
 from bitmtp.engine.prompts import Prompt, checked_ids, encode_prompt
 from bitmtp.engine.request import BatchKey, Decoding, Request, RequestState, Scoring
@@ -160,8 +160,7 @@ class Engine:
         self, requests: Sequence[Request], decode: str | Mode | None = None, batch_size: int | None = None
     ) -> Iterator[tuple[int, Generation]]:
         """Each request's index and generation, as it finishes. All are checked before the first starts."""
-        size = self.batch_size(decode, batch_size, len(requests))
-        mode = self.mode(decode, size)
+        mode, size = self._batch(decode, batch_size, len(requests))
         indices = {self._decoding(request, mode, size): index for index, request in enumerate(requests)}
         return ((indices[request], request.generation) for request in self._run(list(indices)))
 
@@ -196,8 +195,7 @@ class Engine:
 
     def prepare(self, request: Request, decode: str | Mode | None = None, batch_size: int | None = None) -> Decoding:
         """Check a request, for `scheduler.add`."""
-        size = self.batch_size(decode, batch_size)
-        return self._decoding(request, self.mode(decode, size), size)
+        return self._decoding(request, *self._batch(decode, batch_size, 1))
 
     def logits(self, token_ids: Sequence[int]) -> Tensor:
         """Causal fp32 logits [len, vocabulary], on the engine's device."""
@@ -227,17 +225,16 @@ class Engine:
         found = {index: value for r, own in asked.items() for index, value in zip(own, scores[r], strict=True)}
         return [found.get(index, (0.0, True)) for index in range(len(pairs))]
 
-    def mode(self, decode: str | Mode | None, batch_size: int | None = 1) -> Mode:
+    def mode(self, decode: str | Mode | None, batch_size: int = 1) -> Mode:
         """The named mode, or the fastest lossless one that this model supports.
 
         Its rows are filled in, unless they can follow a batch as it grows and shrinks.
         """
-        if decode is None:
-            trees = self.can_verify_trees
-            decode = (
-                "tree" if self.drafter and trees else "fused" if self.model.drafting else "lookup" if trees else "ar"
-            )
-        mode = decode if isinstance(decode, Mode) else named_mode(decode)
+        mode = (
+            decode
+            if isinstance(decode, Mode)
+            else named_mode(self._default_mode(batch_size) if decode is None else decode)
+        )
         has_drafts = {"masks": self.model.drafting, "drafter": self.drafter, "copies": True}[mode.source]
         if mode.drafts and not has_drafts:
             lack = "has no drafter" if mode.source == "drafter" else "was not trained to make them"
@@ -250,7 +247,7 @@ class Engine:
         if mode.source != "masks" and not self.can_verify_trees:
             raise BitMTPError(f"decode={mode.name} needs runtime.device_step and runtime.width_kernels")
         if mode.adapts and (batch_size == 1 or not mode.lossless):
-            rows = default_rows(self.device.type == "cuda", self.model.architecture.parameters, 1, mode.source)
+            rows = default_rows(self.runner.on_gpu, self.model.architecture.parameters, 1, mode.source)
             return mode.model_copy(update={"rows": rows})
         return mode
 
@@ -266,6 +263,17 @@ class Engine:
     def encode(self, prompt: Prompt, tools: Sequence[Tool] | None = None, thinking: bool | None = None) -> list[int]:
         """A prompt's token ids, checked against the vocabulary and the context."""
         return encode_prompt(prompt, self.model.architecture, self._chat, tools, thinking)
+
+    def _default_mode(self, batch_size: int) -> str:
+        """A GPU keeps a tree's state up to date for little, so its mode suits any batch. A CPU does not."""
+        source: DraftSource = "drafter" if self.drafter else "copies"
+        pays = self.runner.on_gpu or default_rows(False, self.model.architecture.parameters, batch_size, source) > 1
+        trees = self.can_verify_trees and pays
+        return "tree" if self.drafter and trees else "fused" if self.model.drafting else "lookup" if trees else "ar"
+
+    def _batch(self, decode: str | Mode | None, batch_size: int | None, requests: int) -> tuple[Mode, int]:
+        size = self.batch_size(decode, batch_size, requests)
+        return self.mode(self._default_mode(min(size, requests)) if decode is None else decode, size), size
 
     def _decoding(self, request: Request, mode: Mode, size: int) -> Decoding:
         prompt, max_new_tokens, stop, seed, sampling, tools, thinking, stop_in_reasoning = request

@@ -16,7 +16,7 @@ CPU_OVERHEAD, GPU_OVERHEAD = 8, 140
 # The highest `rows_price` at which a width beats the next narrower one, given how often such drafts are accepted.
 WORTH_PAYING = {
     "drafter": {16: 0.55, 8: 1.2, 4: 1.2},
-    "masks": {16: 0.4, 8: 0.8, 4: 0.8},
+    "masks": {16: 0.4, 8: 0.8, 4: 1.0},
     "copies": {16: 0.1, 8: 0.25, 4: 0.4},
 }
 
