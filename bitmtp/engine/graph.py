@@ -2,14 +2,16 @@
 
 import gc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 Capture = Callable[[Callable], Callable]  # takes a function of tensors that stay in place, and returns one like it
 
 
-class Graph(NamedTuple):
+@dataclass(frozen=True)
+class Graph:
     recorded: torch.cuda.CUDAGraph
     run: Callable  # keeps its tensors alive
     result: Any

@@ -62,7 +62,8 @@ class Scheduler:
                 return
             self._stepping = True
         try:
-            with torch.inference_mode(), self.runner.on_device():
+            # State made in one caller's inference mode could not be updated for the next caller.
+            with torch.inference_mode(False), torch.no_grad(), self.runner.on_device():
                 self._step()
         except BaseException as error:  # such as Ctrl-C, at any point: no state can be trusted, but the engine lives on
             for request in list(self.admitted):

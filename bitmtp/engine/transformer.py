@@ -83,6 +83,7 @@ class Transformer:
 
         return [load_layer(index) for index in range(count)]
 
+    @torch.inference_mode(False)
     def new_cache(self, pages: int) -> Cache:
         """Attention reads no slot that has not been written, so the keys and values start as they are."""
         shape = (self.cached_layers, pages, 2 * self.config.num_key_value_heads, PAGE, self.architecture.head_size)

@@ -219,6 +219,13 @@ def test_streams_run_at_once_and_an_abandoned_one_frees_its_pages(engine):
     assert not engine.scheduler.admitted and engine.scheduler.cache.pool.in_use == 0
 
 
+def test_callers_may_differ_in_inference_mode(run):
+    with torch.inference_mode():
+        engine = Engine.from_pretrained(run)
+        first = engine.generate([5, 6], max_new_tokens=3)
+    assert engine.generate([5, 6], max_new_tokens=3).token_ids == first.token_ids
+
+
 def test_an_engine_outlives_its_folder(run, tmp_path):
     engine = Engine.from_pretrained(shutil.copytree(run / "model", tmp_path / "model"))
     for file in (tmp_path / "model").iterdir():
