@@ -13,7 +13,8 @@ repeats: 5
 batch_size: 1
 cold_start: true # also time a new process, on a packed copy in the temporary folder
 baseline: true # also time Transformers, which needs two bytes a weight and compiles for a minute
-# Time these from start to end instead: any of first_calls, mixed_32, mixed_256, short_256, shared_prefix, likelihoods.
+# Time many requests from start to end instead. A list of any of:
+# first_calls, mixed_32, mixed_256, short_256, equal_32, shared_prefix, likelihoods
 workloads: []
 
 hydra:

@@ -33,6 +33,7 @@ WORKLOADS = {
     "mixed_32": BatchWorkload("Mixed prompts, batch 32", 512, range(50, 901), 256, 32),
     "mixed_256": BatchWorkload("Mixed prompts, batch 256", 512, range(50, 901), 256, 256),
     "short_256": BatchWorkload("Short prompts, batch 256", 1024, range(20, 81), 256, 256),
+    "equal_32": BatchWorkload("32 prompts of 512 tokens", 32, range(512, 513), 256, 32),
     "shared_prefix": BatchWorkload("Shared prefix, batch 32", 512, range(40, 41), 4, 32, shared=900),
     "likelihoods": BatchWorkload("Likelihoods", 512, range(20, 81), 0),
 }
@@ -50,7 +51,7 @@ class Result(NamedTuple):
 def time_first_calls(engine: Engine) -> Iterator[Result]:
     """Of a new engine, with any compiling and capturing. Only an empty TRITON_CACHE_DIR makes the first compile."""
     for prompts in FIRST_CALLS:
-        workload = BatchWorkload(f"First call with {prompts} prompts", prompts, range(20, 81), 16)
+        workload = BatchWorkload(f"First call, batch of {prompts}", prompts, range(20, 81), 16)
         yield _time(engine, workload, engine.mode(None).name)
 
 

@@ -128,6 +128,7 @@ def _print_workloads(model: "Model", settings: BenchSettings) -> None:
 def _print_cold_start(
     engine: "Engine", model: "Model", checkpoint: "Checkpoint | None", workload: "Workload", weights: str
 ) -> None:
+    from bitmtp.engine.kv_cache import FIRST_SLOTS
     from bitmtp.models.chat import Chat
     from bitmtp.models.checkpoint import save_model
 
@@ -145,7 +146,7 @@ def _print_cold_start(
     print(
         f"A new process, from a {'packed' if model.quantization else 'float'} folder to its first token: "
         f"{imports + first_token:.1f} s, of which {imports:.1f} s import Python packages\n"
-        f"Its peak memory: {peak / 1e9:.2f} GB",
+        f"Its peak memory with a KV cache of {FIRST_SLOTS:,} slots: {peak / 1e9:.2f} GB",
         flush=True,
     )
 

@@ -8,7 +8,7 @@ from bitmtp.engine.request import RequestState
 from bitmtp.engine.runner import Runner
 from bitmtp.kernels.operands import PAGE, SCRATCH_PAGE
 
-FIRST_PAGES, HEADROOM, GROWTH = 65, 1.125, 1.5  # each enlargement costs new graphs, so there are few
+FIRST_SLOTS, HEADROOM, GROWTH = 4096, 1.125, 1.5  # each enlargement costs new graphs, so there are few
 
 
 class PagePool:
@@ -94,7 +94,7 @@ class CacheManager:
             return
         held = size if in_use else 0  # running requests' pages are copied, so both caches must fit at once
         room = min(self.max_size, size + self.runner.free_pages()) - held
-        if (larger := min(max(FIRST_PAGES, int(HEADROOM * demand) + 1, int(GROWTH * size)), room)) > size:
+        if (larger := min(max(FIRST_SLOTS // PAGE + 1, int(HEADROOM * demand) + 1, int(GROWTH * size)), room)) > size:
             self.runner.resize_cache(larger, keep=bool(held))
             if not held:
                 self.pool = PagePool(size)

@@ -90,6 +90,19 @@ def test_bench_times_every_mode_a_new_process_and_transformers(command):
     assert all(text in printed for text in ("Memory floor", "packed folder to its first token", "cache of 4,096"))
 
 
+def test_bench_times_many_requests(command, monkeypatch):
+    from bitmtp.benchmark import workloads
+
+    small = {name: workload._replace(requests=2) for name, workload in workloads.WORKLOADS.items()}
+    monkeypatch.setattr(workloads, "WORKLOADS", small)
+    monkeypatch.setattr(workloads, "FIRST_CALLS", (1, 3))
+    printed = command("bench", "model=tiny", "workloads=[first_calls,shared_prefix,likelihoods]")
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in printed.splitlines() if "|" in line][2:]
+    assert [row[1] for row in rows] == ["fused", "fused", "ar", "fused", ""] and rows[-1][0] == "Likelihoods"
+    with pytest.raises(SystemExit, match="workloads must be among"):
+        command("bench", "model=tiny", "workloads=[mixed]")
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

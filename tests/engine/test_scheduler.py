@@ -47,7 +47,7 @@ def random_requests(rng, engine, count):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("seed", range(6 if ON_GPU else 2))
 def test_random_arrivals_and_aborts_in_a_tiny_cache_change_no_token(drafter_run, device, seed, monkeypatch):
-    monkeypatch.setattr("bitmtp.engine.kv_cache.FIRST_PAGES", 2)  # so that it also grows under running requests
+    monkeypatch.setattr("bitmtp.engine.kv_cache.FIRST_SLOTS", PAGE)  # so that it also grows under running requests
     monkeypatch.setattr("bitmtp.engine.runner.MAX_PREFILL_ROWS", {device: [96, 256][seed % 2]})
     rng, pages = random.Random(seed), [12, 60][seed % 2]
     engine, states, aborted = with_pages(drafter_run, device, pages), [], set()

@@ -30,7 +30,8 @@ FACTS = [
 
 @pytest.fixture(scope="module")
 def theirs(smollm2):
-    return HFLM(str(smollm2), dtype="float32", device="cpu")
+    # In float32, its softmax strays by more than we allow over a long text.
+    return HFLM(str(smollm2), dtype="float32", softmax_dtype="float64", device="cpu")
 
 
 @pytest.fixture(scope="module")
