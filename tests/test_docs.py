@@ -84,7 +84,7 @@ def test_commands(page, command, run, stand_ins, sandbox):
         assert re.search(ENDINGS.get(name, "Wrote"), command(name, *with_stand_ins(name, line, arguments))), line
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/decoding.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/decoding.md", "docs/batching.md"])
 def test_python(page, run, capsys):
     Path("RUN").symlink_to(run)
     for block in blocks(ROOT / page, "python"):
