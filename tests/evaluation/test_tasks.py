@@ -146,7 +146,15 @@ def test_the_published_files_are_known(data_dir, name):
     assert (len(task(name).items(None, data_dir)), altered_files(task(name), data_dir)) == (SIZES[name], [])
 
 
-def test_gpt4s_published_ifeval_replies_score_as_in_lm_eval(data_dir):
+def test_gpt4s_published_ifeval_replies_score_as_in_lm_eval(data_dir, monkeypatch):
+    import nltk
+    from lm_eval.tasks.ifeval import instructions_util
+
+    # Earlier tests leave their stand-in for NLTK's sentence splitter on its path and in these caches.
+    monkeypatch.setattr(nltk.data, "path", [path for path in nltk.data.path if "pytest" not in str(path)])
+    instructions_util._get_sentence_tokenizer.cache_clear()
+    nltk.tokenize._get_punkt_tokenizer.cache_clear()
+    nltk.data.clear_cache()
     replies = {row["prompt"]: row["response"] for row in read_jsonl(data_dir / "ifeval_gpt4_responses.jsonl.gz")}
     metrics = marks("ifeval", data_dir, lambda item: replies.get(item.document["prompt"], "")).metrics["ifeval"]
     names = ("prompt_level_strict", "prompt_level_loose", "inst_level_strict", "inst_level_loose")
