@@ -219,6 +219,21 @@ def test_streams_run_at_once_and_an_abandoned_one_frees_its_pages(engine):
     assert not engine.scheduler.admitted and engine.scheduler.cache.pool.in_use == 0
 
 
+def test_every_way_to_generate_takes_tools_and_thinking(run):
+    engine, messages = Engine.from_pretrained(run, thinking=True), questions(1)[0]
+    tokenizer = engine.chat.tokenizer
+    tokenizer.chat_template = "{{ 'Think. ' if enable_thinking else 'Answer. ' }}" + tokenizer.chat_template
+    options = {"tools": [{"name": "add", "parameters": {}}], "thinking": False}
+    ids = engine.encode(messages, **options)
+    assert engine.chat.decode(ids).startswith("Answer. ") and '"name": "add"' in engine.chat.decode(ids)
+    assert engine.chat.decode(engine.encode(messages)).startswith("Think. ")
+    expected = engine.generate(ids, max_new_tokens=20).text
+    assert expected != engine.generate(messages, max_new_tokens=20).text
+    assert engine.generate(messages, max_new_tokens=20, **options).text == expected
+    assert engine.generate_many([messages], max_new_tokens=20, **options)[0].text == expected
+    assert "".join(engine.stream(messages, max_new_tokens=20, **options)) == expected
+
+
 def test_callers_may_differ_in_inference_mode(run):
     with torch.inference_mode():
         engine = Engine.from_pretrained(run)
