@@ -190,7 +190,7 @@ def test_a_workbook_is_named_as_one(name):
         ("a.csv", "```csv\ntext\nHi\n```", "it is wrapped in a Markdown code fence"),
         ("a.csv", CSV.encode("cp1252"), "it is not UTF-8"),
         ("a.txt", CSV.encode("utf-16"), "it is not UTF-8"),
-        ("a.jsonl.gz", gzip.compress(LINE.encode())[:-9], "Truncated"),
+        ("a.jsonl.gz", gzip.compress(LINE.encode(), mtime=0)[:-9], "Truncated"),
         ("a.parquet", "PAR1", "Parquet"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "it is a Git LFS pointer"),
         ("a.yaml", "- question: Why?\n", "its name ends in none of .jsonl"),
