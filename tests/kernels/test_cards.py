@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import pytest
 from hypothesis import given
@@ -40,3 +40,11 @@ def test_any_shape_on_any_card_gets_sound_tiles(multiprocessors, rows, outputs, 
     assert chosen.span * (chosen.parts - 1) < steps <= chosen.span * chosen.parts
     assert chosen.parts == 1 or not gated
     assert not chosen.preload or chosen.span * 128 * chosen.rows <= 99 * 1024  # its inputs, in shared memory
+
+
+def test_every_kernel_is_launched_with_floating_point_fusion():
+    kernel = MagicMock()
+    launch.launch(kernel, (1,))
+    assert kernel[1,].call_args.kwargs["enable_fp_fusion"] is True
+    sources = {path.name: path.read_text() for path in (ROOT / "bitmtp/kernels/triton").glob("*.py")}
+    assert [name for name, source in sources.items() if "kernel[" in source] == ["launch.py"]
