@@ -12,7 +12,7 @@ from bitmtp.cli.models import choose_model, load_engine, open_checkpoint
 from bitmtp.engine.modes import Mode
 from bitmtp.engine.settings import EngineSettings
 from bitmtp.errors import BitMTPError
-from bitmtp.files import read_jsonl
+from bitmtp.files import read_jsonl, user_path
 
 
 class GenerateSettings(EngineSettings):
@@ -31,11 +31,11 @@ def run(prompt: str | None, settings: GenerateSettings) -> None:
         raise BitMTPError('pass prompt="..." or pipe the prompt in')
     if settings.tools and not settings.chat:
         raise BitMTPError("tools apply only to a chat prompt, not with chat=false")
-    tools = read_jsonl(settings.tools.expanduser()) if settings.tools else None
+    tools = read_jsonl(user_path(settings.tools)) if settings.tools else None
     path, announcement = choose_model(settings.model)
     print(announcement, file=sys.stderr)
     engine = load_engine(open_checkpoint(path, settings.model), settings)
-    request = engine.chat.render([{"role": "user", "content": prompt}], tools) if settings.chat else prompt
+    request = [{"role": "user", "content": prompt}] if settings.chat else prompt
     stream = engine.stream(
         request,
         settings.decode,
@@ -43,6 +43,7 @@ def run(prompt: str | None, settings: GenerateSettings) -> None:
         settings.stop,
         seed=settings.seed,
         **settings.sampling.model_dump(),
+        tools=tools,
     )
     for piece in stream:
         print(piece, end="", flush=True)

@@ -3,10 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from bitmtp.cli.arguments import user_path
 from bitmtp.cli.errors import plain_errors
 from bitmtp.errors import BitMTPError
-from bitmtp.files import read_json, require_unused, staged, write_json
+from bitmtp.files import read_json, require_unused, staged, user_path, write_json
 from bitmtp.tracking import LoggerSettings
 
 MARKER = "report.json"

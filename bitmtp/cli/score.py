@@ -9,13 +9,12 @@ from typing import Any
 
 import yaml
 
-from bitmtp.cli.arguments import user_path
 from bitmtp.cli.command import quieten_libraries
 from bitmtp.cli.errors import plain_errors
 from bitmtp.errors import BitMTPError
 from bitmtp.evaluation.results import CONDITIONS, RESULTS, find_evaluations, read_record
 from bitmtp.evaluation.task import build_task
-from bitmtp.files import locked
+from bitmtp.files import locked, user_path
 
 
 def outside_code(conditions: dict[str, Any]) -> Iterator[str]:

@@ -76,7 +76,7 @@ class Engine:
         self.runtime = runtime or Runtime()
         if kernels == "triton":
             require_triton(self.device)
-        else:  # their prefill forms pad each pass to whole segments
+        else:  # on a CPU, decoding with prefill's operations would round differently at each width
             self.runtime = self.runtime.model_copy(update={"width_kernels": True})
         if not on_gpu or kernels != "triton":
             self.runtime = self.runtime.model_copy(update={"graphs": False})

@@ -48,7 +48,7 @@ def describe_run(checkpoint: Checkpoint, answerer: Answerer, settings: EvalSetti
         "shape": f"{config.model_type}, {config.num_hidden_layers} layers of {config.hidden_size}",
         "origin": model.origin and model.origin.model_dump(),
         "drafting": model.drafting and model.drafting.model_dump(),
-        **{key: value for key, value in engine.chat.conditions().items() if key != "rendering"},  # as `prompt_version`
+        **engine.chat.conditions(),
         "mode": answerer.mode.model_dump(),
         "altered_files": altered_files(answerer.task, settings.data_dir),
         "cut_prompts": answerer.cut_prompts,

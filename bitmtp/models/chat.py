@@ -14,7 +14,6 @@ from transformers import PreTrainedTokenizerFast
 from bitmtp.errors import BitMTPError, one_line
 from bitmtp.models.messages import (
     END_THINK,
-    RENDERING_VERSION,
     THINK,
     Conversation,
     Message,
@@ -102,7 +101,6 @@ class Chat:
             "chat_template_hash": hashlib.sha256(str(self.tokenizer.chat_template).encode()).hexdigest(),
             "thinking": self.thinking,
             "date": self.template.date and self.template.date.isoformat(),
-            "rendering": RENDERING_VERSION,
         }
 
     def fingerprint(self) -> list[object]:
