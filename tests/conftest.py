@@ -11,6 +11,7 @@ from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when kernels are defined
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "300"  # an inherited one of weeks overflows the client, and tests would skip
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Transformers would compile its BitNet layers for minutes
 CACHE = TemporaryDirectory()
