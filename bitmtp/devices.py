@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from time import perf_counter
 
+import psutil
 import torch
 
 from bitmtp.errors import BitMTPError
@@ -46,6 +47,22 @@ def _triton_obstacle(device: torch.device) -> str | None:
     if not any(Path(folder, "Python.h").is_file() for folder in folders):
         return "Triton needs Python's headers, and there is no Python.h: install python3-dev"
     return None
+
+
+def memory_limit(device: torch.device) -> int:
+    """The bytes that this process could hold. On a GPU, that leaves out what others hold."""
+    if device.type == "cpu":
+        return psutil.virtual_memory().total
+    unused, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(unused + torch.cuda.memory_reserved(device), allowed)
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that it could take now, beside what it holds."""
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    return memory_limit(device) - torch.cuda.memory_allocated(device)
 
 
 def clock(device: torch.device) -> float:

@@ -4,10 +4,9 @@ import math
 import os
 import shutil
 
-import psutil
 import torch
 
-from bitmtp.devices import require_triton
+from bitmtp.devices import memory_limit, require_triton
 from bitmtp.errors import BitMTPError
 from bitmtp.files import require_writable
 from bitmtp.models.architecture import Architecture
@@ -26,7 +25,7 @@ ANY_DRAFTER = DrafterSettings(layers=3, drafts=1, blocks=1)  # its depth and blo
 
 def require_memory(settings: TrainSettings, architecture: Architecture, device: torch.device, ranks: int) -> None:
     """Refuses a run that no micro-batch could make fit, and says what would."""
-    memory, on_gpu, objective = free_memory(device), device.type == "cuda", settings.objective
+    memory, on_gpu, objective = memory_limit(device), device.type == "cuda", settings.objective
     rows = min(settings.trainer.micro_batch_rows or MIN_MICRO_BATCH, MIN_MICRO_BATCH)
     logits = min(rows * architecture.config.vocab_size, CHUNK_LOGITS)
     working = head_bytes(architecture, logits) + rows * activation_bytes(objective, architecture)[1]
@@ -77,13 +76,6 @@ def require_compiler(settings: TrainSettings, architecture: Architecture, device
     require_triton(device, "pass trainer.compile=false")
     if device.type == "cpu" and not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))):
         raise BitMTPError("trainer.compile=true needs a C++ compiler, and there is none: install g++ or set CXX")
-
-
-def free_memory(device: torch.device) -> int:
-    """What this process could have: on a GPU, that leaves out what others hold."""
-    if device.type == "cpu":
-        return psutil.virtual_memory().total
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
 
 
 def network_dtype(device: torch.device) -> torch.dtype:

@@ -135,7 +135,7 @@ def test_the_remedy_for_a_small_card_would_fit(monkeypatch, overrides, gigabytes
             settings, resources.Architecture.from_dict(settings.model.shape), torch.device("cuda"), ranks
         )
 
-    monkeypatch.setattr(resources, "free_memory", lambda device: gigabytes * 1e9)
+    monkeypatch.setattr(resources, "memory_limit", lambda device: gigabytes * 1e9)
     if remedy:
         with pytest.raises(BitMTPError, match=f"What would fit: .*{re.escape(remedy)}"):
             require()
@@ -145,7 +145,7 @@ def test_the_remedy_for_a_small_card_would_fit(monkeypatch, overrides, gigabytes
 def test_a_remedy_counts_the_shards_that_a_run_already_has(monkeypatch):
     settings = train_settings("model=bonsai-8b", "objective=distill", "trainer=fsdp")
     architecture = resources.Architecture.from_dict(settings.model.shape)
-    monkeypatch.setattr(resources, "free_memory", lambda device: 90e9)
+    monkeypatch.setattr(resources, "memory_limit", lambda device: 90e9)
     with pytest.raises(BitMTPError, match=r"What would fit: objective\.hold=0"):
         resources.require_memory(settings, architecture, torch.device("cuda"), 2)
 
