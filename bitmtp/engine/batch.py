@@ -5,9 +5,8 @@ from collections import deque
 from functools import cache, partial
 from typing import NamedTuple
 
-import torch
-
 from bitmtp.engine.backoff import Backoff
+from bitmtp.engine.passes import Report
 from bitmtp.engine.request import BatchKey, Decoding
 from bitmtp.engine.runner import Runner
 from bitmtp.engine.sampling import Stages
@@ -24,7 +23,7 @@ class DecodePass(NamedTuple):
     batch: "RunningBatch"
     requests: dict[int, Decoding]  # by batch slot
     rows: int  # of each
-    report: torch.Tensor
+    report: Report
 
 
 class RunningBatch:
@@ -35,7 +34,7 @@ class RunningBatch:
         self.ready: deque[Decoding] = deque()  # prefilled, and waiting for a batch slot
         self.running: dict[int, Decoding] = {}
         self._vacated: list[int] = []  # batch slots that still point to a finished request's pages
-        self._stages, self._backoff = Stages(False, False, False), self._new_backoff()
+        self._stages, self._backoff = Stages(), self._new_backoff()
         self._plain, self._wide = key.mode.without_drafts(), cache(partial(runner.mode_at, key.mode))
         self._compiled: set[Stages] = set()
 

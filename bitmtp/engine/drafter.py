@@ -1,5 +1,7 @@
 """The forward pass of a frozen model's drafter, which borrows the model's embedding and head."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -38,7 +40,7 @@ class DraftModel:
         tables = torch.cat([(part @ projections.T).to(model.dtype) for part in normed]).chunk(2, 1)
         self.selector = Selector(tables[0].contiguous(), tables[1].contiguous(), weights["copy.weight"])
 
-    def read(self, taps: list[Tensor], head_input: Activations, rows: Rows, cache: Cache, prefill: bool) -> Tensor:
+    def read(self, taps: Sequence[Tensor], head_input: Activations, rows: Rows, cache: Cache, prefill: bool) -> Tensor:
         """Caches keys and values for rows that the model has run. Returns their context vectors, as int8 codes."""
         ops = self.kernels
         sums = ops.linear(ops.norm_concat([*taps, head_input.values], None), self.context, prefill)
@@ -56,7 +58,7 @@ class DraftModel:
         hidden = ops.embed(self.start_vectors, block.start_ids)
         tokens = Lookup(model.embedding, block.newest), Lookup(model.embedding, hints)
         inputs = ops.norm_concat([*tokens, Lookup(contexts, block.batch_slots)], self.centres)
-        start = ResidualStream(hidden, ops.linear(inputs, self.input, False), [])
+        start = ResidualStream(hidden, ops.linear(inputs, self.input, False))
         hidden, update, _ = model.run_layers(self.layers, "silu", start, rows, self._own(cache), prefill=False)
         x = ops.add_residual(hidden, update, self.before_head)
         gates, logits = ops.linear(x, self.gate, False), model.project(x, self.head)

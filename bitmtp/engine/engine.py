@@ -16,11 +16,12 @@ from tqdm import tqdm
 
 from bitmtp.devices import pick_device, require_triton
 from bitmtp.engine.drafter import DraftModel
-from bitmtp.engine.likelihoods import Likelihood, logits_in_blocks, score
+from bitmtp.engine.likelihoods import Likelihood, score, take_outputs
+from bitmtp.engine.logprobs import MAX_LOGPROBS
 from bitmtp.engine.modes import MAX_TREE_ROWS, DraftSource, Mode, default_rows, named_mode
 from bitmtp.engine.output import Generation, Transcript
 from bitmtp.engine.prompts import Prompt, checked_ids, encode_prompt
-from bitmtp.engine.request import BatchKey, Decoding, Request, RequestState, Scoring
+from bitmtp.engine.request import BatchKey, Decoding, Request, RequestState, Scoring, context_row
 from bitmtp.engine.runner import Runner
 from bitmtp.engine.runtime import Runtime
 from bitmtp.engine.sampling import Sampling
@@ -124,10 +125,11 @@ class Engine:
         top_p: float = 1.0,
         tools: Sequence[Tool] | None = None,
         thinking: bool | None = None,
+        logprobs: int | None = None,
     ) -> Generation:
         """Continue a text or token ids, or answer chat messages. Without a `seed`, sampling draws one."""
         settings = decode, max_new_tokens, stop, temperature, seed, top_k, top_p
-        return self.generate_many([prompt], *settings, tools=tools, thinking=thinking)[0]
+        return self.generate_many([prompt], *settings, tools=tools, thinking=thinking, logprobs=logprobs)[0]
 
     def generate_many(
         self,
@@ -143,6 +145,7 @@ class Engine:
         tools: Sequence[Tool] | None = None,
         thinking: bool | None = None,
         progress: bool = False,
+        logprobs: int | None = None,
     ) -> list[Generation]:
         """What `generate` gives for each prompt, decoding up to `batch_size` at a time. `seed` may be one for each."""
         seeds = seed if isinstance(seed, Sequence) else [seed] * len(prompts)
@@ -150,7 +153,7 @@ class Engine:
             raise BitMTPError("prompts must be a list, and seeds one number or as many as the prompts")
         sampling = checked(Sampling, temperature=temperature, top_k=top_k, top_p=top_p)
         requests = [
-            Request(prompt, max_new_tokens, stop, seed, sampling, tools, thinking)
+            Request(prompt, max_new_tokens, stop, seed, sampling, tools, thinking, logprobs=logprobs)
             for prompt, seed in zip(prompts, seeds, strict=True)
         ]
         finishing = _shown(self.as_completed(requests, decode, batch_size), "Generating", len(requests), progress)
@@ -176,11 +179,14 @@ class Engine:
         top_p: float = 1.0,
         tools: Sequence[Tool] | None = None,
         thinking: bool | None = None,
+        logprobs: int | None = None,
     ) -> Stream:
         """As `generate`, piece by piece. It starts when it is first read, and shares passes with other requests."""
         sampling = checked(Sampling, temperature=temperature, top_k=top_k, top_p=top_p)
-        request = self.prepare(Request(prompt, max_new_tokens, stop, seed, sampling, tools, thinking), decode)
-        pieces = request.pieces = deque()
+        asked = Request(prompt, max_new_tokens, stop, seed, sampling, tools, thinking, logprobs=logprobs)
+        request = self.prepare(asked, decode)
+        pieces: deque[str] = deque()
+        request.on_text = pieces.append
 
         def read() -> Iterator[str]:
             with self._scheduled([request]):
@@ -201,7 +207,8 @@ class Engine:
         """Causal fp32 logits [len, vocabulary], on the engine's device."""
         ids = checked_ids(token_ids, self.model.architecture)
         with self.runner.on_device():
-            return torch.cat(list(logits_in_blocks(self.transformer, list(self._run([self._scoring(ids, len(ids))])))))
+            rows = take_outputs(list(self._run([self._scoring(ids, len(ids))])))
+            return torch.cat(list(self.transformer.logits_in_blocks(rows)))
 
     def likelihoods(
         self, pairs: Sequence[tuple[Sequence[int], Sequence[int]]], progress: bool = False
@@ -209,20 +216,18 @@ class Engine:
         """For each context and continuation, as token ids: the latter's log-probability, and whether it is greedy."""
         architecture = self.model.architecture
         # Continuations that differ only in their last token, as one-letter answers do, share their rows.
-        sharing: dict[tuple[tuple[int, ...], int], dict[int, list[int]]] = {}
+        requests: dict[tuple[tuple[int, ...], int], Scoring] = {}
         for index, (context, continuation) in enumerate(pairs):
             if not len(context):
                 raise BitMTPError("a continuation needs a context of at least one token")
             if len(continuation):
                 inputs = checked_ids([*context, *continuation[:-1]], architecture)
-                sharing.setdefault((tuple(inputs), len(continuation)), {})[index] = checked_ids(
-                    continuation, architecture
-                )
-        asked = {self._scoring(list(inputs), count): own for (inputs, count), own in sharing.items()}
+                rows = len(continuation)
+                request = requests.setdefault((tuple(inputs), rows), self._scoring(inputs, rows))
+                request.continuations[index] = checked_ids(continuation, architecture)
         with self.runner.on_device():
-            targets = {request: list(own.values()) for request, own in asked.items()}
-            scores = score(self.transformer, _shown(self._run(list(asked)), "Scoring", len(asked), progress), targets)
-        found = {index: value for r, own in asked.items() for index, value in zip(own, scores[r], strict=True)}
+            finishing = _shown(self._run(list(requests.values())), "Scoring", len(requests), progress)
+            found = score(self.transformer, finishing)
         return [found.get(index, (0.0, True)) for index in range(len(pairs))]
 
     def mode(self, decode: str | Mode | None, batch_size: int = 1) -> Mode:
@@ -276,18 +281,22 @@ class Engine:
         return self.mode(self._default_mode(min(size, requests)) if decode is None else decode, size), size
 
     def _decoding(self, request: Request, mode: Mode, size: int) -> Decoding:
-        prompt, max_new_tokens, stop, seed, sampling, tools, thinking, stop_in_reasoning = request
+        prompt, max_new_tokens, stop, seed, sampling, tools, thinking, stop_in_reasoning, logprobs, prompt_logprobs = (
+            request
+        )
         ids, samples = self.encode(prompt, tools, thinking), sampling.temperature > 0
         stops = [stop] if isinstance(stop, str) else list(stop or ())
         if not all(isinstance(text, str) and text for text in stops):
             raise BitMTPError("each stop string must be text of at least one character")
         if samples and not mode.lossless:
             raise BitMTPError(f"decode={mode.name} is greedy only: to sample, use a lossless mode")
+        if logprobs is not None and not mode.lossless:
+            raise BitMTPError(f"decode={mode.name} commits tokens unverified: for logprobs, use a lossless mode")
         seed = None if not samples else secrets.randbits(32) if seed is None else _whole_number("seed", seed)
         limit = min(len(ids) + _whole_number("max_new_tokens", max_new_tokens), self.model.architecture.context)
         state = Decoding(
             prompt=ids,
-            first_output=max(len(ids) - 2, 0),  # for a drafter's context
+            first_output=context_row(ids) if prompt_logprobs is None else 0,
             slots=limit + (MAX_TREE_ROWS if mode.adapts else mode.width(self.model.block_size)),
             with_drafter=mode.source == "drafter",
             batch_key=BatchKey(mode, size, shortlisted=self.transformer.screen is not None and not samples),
@@ -296,10 +305,13 @@ class Engine:
             transcript=Transcript(
                 self.chat if stops else self._chat, stops, limit - len(ids), seed, ids, stop_in_reasoning
             ),
+            logprobs=_alternatives("logprobs", logprobs),
+            prompt_logprobs=_alternatives("prompt_logprobs", prompt_logprobs),
         )
-        if limit == len(ids):
+        state.generation.logprobs = None if logprobs is None else []
+        if not state.decodes:
             state.transcript.finish("length")
-            state.finished = True
+            state.finished = prompt_logprobs is None
         self.scheduler.check(state)
         return state
 
@@ -339,6 +351,12 @@ def _shown(items: Iterable[T], label: str, count: int, progress: bool) -> Iterab
 def _raise_if_failed(request: RequestState) -> None:
     if request.error:
         raise BitMTPError(request.error)
+
+
+def _alternatives(name: str, count: Any) -> int | None:
+    if count is not None and not (isinstance(count, Integral) and 0 <= int(count) <= MAX_LOGPROBS):
+        raise BitMTPError(f"{name} must be a whole number from 0 to {MAX_LOGPROBS}, not {count!r}")
+    return None if count is None else int(count)
 
 
 def _whole_number(name: str, value: Any, least: int = 0) -> int:

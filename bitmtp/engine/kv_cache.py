@@ -96,9 +96,10 @@ class CacheManager:
         room = min(self.max_size, size + self.runner.free_pages()) - held
         if (larger := min(max(FIRST_SLOTS // PAGE + 1, int(HEADROOM * demand) + 1, int(GROWTH * size)), room)) > size:
             self.runner.resize_cache(larger, keep=bool(held))
-            if not held:
-                self.pool = PagePool(size)
-            self.pool.grow(larger)
+            if held:
+                self.pool.grow(larger)
+            else:
+                self.clear()
 
 
 def no_room(request: RequestState, size: int) -> str:

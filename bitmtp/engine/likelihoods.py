@@ -1,41 +1,37 @@
 """Log-probabilities of continuations, from the rows that prefill computed for them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bitmtp.engine.logprobs import token_logprobs
 from bitmtp.engine.request import Scoring
 from bitmtp.engine.slots import upload
-from bitmtp.engine.transformer import Transformer
+from bitmtp.engine.transformer import HEAD_ROWS, Transformer
 from bitmtp.kernels.operands import Activations
 
-HEAD_ROWS = 512  # at a time: logits are the largest activations
 Likelihood = tuple[float, bool]  # a continuation's log-probability, and whether greedy decoding would give it
 
 
-def logits_in_blocks(transformer: Transformer, requests: Sequence[Scoring]) -> Iterator[Tensor]:
+def take_outputs(requests: Sequence[Scoring]) -> Activations:
+    """Their inputs to the head, which they then no longer hold."""
     rows = Activations.join([part for request in requests for part in request.outputs])
     for request in requests:
         request.outputs.clear()
-    for start in range(0, len(rows.values), HEAD_ROWS):
-        yield transformer.logits(rows.select(slice(start, start + HEAD_ROWS)), prefill=True)
+    return rows
 
 
-def score(
-    transformer: Transformer, finishing: Iterable[Scoring], continuations: Mapping[Scoring, list[list[int]]]
-) -> dict[Scoring, list[Likelihood]]:
-    """A request may have several continuations of one length. Its results stay on the device until all are done."""
-    launched = [(group, _token_scores(transformer, group, continuations)) for group in _groups(finishing)]
-    found = {}
+def score(transformer: Transformer, finishing: Iterable[Scoring]) -> dict[int, Likelihood]:
+    """By the keys of their `continuations`. Results stay on the device until all requests are done."""
+    launched = [(group, _token_scores(transformer, group)) for group in _groups(finishing)]
+    found: dict[int, Likelihood] = {}
     for group, scores in launched:
-        on_host, first = scores.double().numpy(force=True), 0
-        for request in group:
-            count, length = len(continuations[request]), len(continuations[request][0])
-            log_probabilities, greedy = on_host[:, first : first + length, :count]
-            found[request] = list(zip(log_probabilities.sum(0).tolist(), greedy.all(0).tolist(), strict=True))
-            first += length
+        for request, own in zip(group, scores.double().cpu().split([r.output_rows for r in group], 1), strict=True):
+            log_probabilities, greedy = own.numpy()
+            likelihoods = zip(log_probabilities.sum(0).tolist(), greedy.all(0).tolist(), strict=True)
+            found |= zip(request.continuations, likelihoods, strict=False)  # the rest are padding
     return found
 
 
@@ -44,24 +40,18 @@ def _groups(finishing: Iterable[Scoring]) -> Iterator[list[Scoring]]:
     group, rows = [], 0
     for request in finishing:
         group.append(request)
-        if (rows := rows + len(request.prompt) - request.first_output) >= 4 * HEAD_ROWS:
+        if (rows := rows + request.output_rows) >= 4 * HEAD_ROWS:
             yield group
             group, rows = [], 0
     if group:
         yield group
 
 
-def _token_scores(
-    transformer: Transformer, group: list[Scoring], continuations: Mapping[Scoring, list[list[int]]]
-) -> Tensor:
+def _token_scores(transformer: Transformer, group: list[Scoring]) -> Tensor:
     """[2, rows, continuations]: each token's log-probability, and whether it is its row's top token."""
-    most = max(len(continuations[request]) for request in group)
-    padded = [own + own[:1] * (most - len(own)) for own in map(continuations.__getitem__, group)]
+    continuations = [list(request.continuations.values()) for request in group]
+    most = max(map(len, continuations))
+    padded = [own + own[:1] * (most - len(own)) for own in continuations]
     targets = upload(np.concatenate(padded, axis=1).T.copy(), transformer.device)
-    blocks = []
-    for logits, tokens in zip(logits_in_blocks(transformer, group), targets.split(HEAD_ROWS), strict=True):
-        top, probability = (found.T for found in transformer.kernels.top_tokens(logits, 1))
-        blocks.append(
-            torch.stack([logits.gather(1, tokens) - logits.gather(1, top) + probability.log(), tokens == top])
-        )
-    return torch.cat(blocks, 1)
+    blocks = zip(transformer.logits_in_blocks(take_outputs(group)), targets.split(HEAD_ROWS), strict=True)
+    return torch.cat([torch.stack(token_logprobs(transformer.kernels, *block)) for block in blocks], 1)

@@ -27,6 +27,12 @@ class Commit(NamedTuple):
     trusted: int
 
 
+class TokenLogprobs(NamedTuple):
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens in its place and their log-probabilities, best first
+
+
 @dataclass
 class Generation:
     text: str = ""  # up to the stop string, if one came
@@ -41,6 +47,9 @@ class Generation:
     pieces: list[str] = field(default_factory=list)  # the text that each token completed
     commits: list[Commit] = field(default_factory=list)  # one for each pass
     starts_in_reasoning: bool = False  # the prompt opened a think block
+    logprobs: list[TokenLogprobs] | None = None  # if asked for: one for each of `token_ids`
+    eos_logprobs: TokenLogprobs | None = None  # with those, for the EOS that ended it
+    prompt_logprobs: list[TokenLogprobs] | None = None  # if asked for: one for each prompt token but the first
 
     @property
     def reasoning(self) -> str:

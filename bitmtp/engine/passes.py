@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from bitmtp.engine import step, tree
 from bitmtp.engine.drafter import DraftModel
 from bitmtp.engine.graph import Capture
+from bitmtp.engine.logprobs import MAX_LOGPROBS, rank_tokens
 from bitmtp.engine.modes import Mode
 from bitmtp.engine.runtime import Runtime
 from bitmtp.engine.sampling import Stages
@@ -21,6 +23,23 @@ from bitmtp.models.drafter import CANDIDATES
 from bitmtp.models.model import Drafting, block_size_of
 
 COUNTS = len(Outcome._fields) - 1  # the fields before its tokens
+
+
+class Report(NamedTuple):
+    """What a pass tells the host."""
+
+    outcomes: Tensor  # for `read_outcomes`
+    logprobs: Tensor | None  # by batch slot and then by committed token, what `rank_tokens` gives
+
+    def to_host(self) -> "Report":
+        copy = partial(Tensor.to, device="cpu", non_blocking=True)
+        return Report(copy(self.outcomes), None if self.logprobs is None else copy(self.logprobs))
+
+
+class Predictions(NamedTuple):
+    tokens: Tensor  # [choices, batch slots, rows], best first
+    confidence: Tensor
+    logprobs: Tensor | None  # by batch slot and row
 
 
 def make_rules(mode: Mode, drafting: Drafting | None) -> step.Rules:
@@ -42,33 +61,31 @@ def make_rules(mode: Mode, drafting: Drafting | None) -> step.Rules:
 def make_pass(
     transformer: Transformer, cache: Cache, batch: Batch, rules: step.Rules, stages: Stages, runtime: Runtime,
     capture: Capture,
-) -> Callable[[], Tensor]:  # fmt: skip
-    """A function that advances the batch, and returns a tensor for `read_outcomes`."""
+) -> Callable[[], Report]:  # fmt: skip
+    """A function that advances the batch."""
     kernels, size = transformer.kernels, len(batch.pages)
     for_each_sequence = (kernels if runtime.device_step else reference).for_each_sequence
     zeros = batch.state.length.new_zeros  # where the step runs
-    plan = Plan._make([*(zeros(size, rules.width) for _ in Plan._fields[:-1]), zeros(size)])
-    on_device = [field.to(transformer.device) for field in plan[:4]]  # copies only if the step runs on the host
-    tokens, slots, positions, parents = on_device
+    # One tensor, so that a plan from the host takes one copy. The gap keeps each field aligned for Triton.
+    planned = zeros(len(Plan._fields) - 1, size + size % 2, rules.width)
+    plan, on_device = Plan._make([*planned[:, :size], zeros(size)]), planned.to(transformer.device)
+    tokens, slots, positions, parents, _ = on_device[:, :size]
     rows = Rows(tokens, slots, positions, parents, batch.pages)
-    report, outcome = _new_report(batch, 2 * rules.chain_lanes)
+    outcomes, outcome = _new_outcomes(batch, 2 * rules.chain_lanes)
 
-    def predict() -> Choices:
+    def predict() -> Predictions:
         generic = not runtime.width_kernels
         head_input = transformer.head_input(transformer.forward(rows, cache, prefill=generic))
-        scores = _scores(transformer, head_input, rows, batch.sampler, stages, generic)
-        tokens, confidence = (
-            x.view(-1, size, rules.width) for x in kernels.top_tokens(scores, 1 + rules.second_choices)
-        )
-        return Choices(tokens[0], confidence[0], tokens[-1], confidence[-1])
+        return _predict(transformer, head_input, rows, batch.sampler, stages, 1 + rules.second_choices, generic)
 
-    def run(predict: Callable[[], Choices]) -> Tensor:
+    def run(predict: Callable[[], Predictions]) -> Report:
         for_each_sequence(step.plan, rules, (batch.state, batch.chain), (plan,))
-        for copy, field in zip(on_device, plan, strict=False):
-            if copy is not field:
-                copy.copy_(field)
-        for_each_sequence(step.accept, rules, (batch.state, plan, predict()), (batch.state, batch.chain, outcome))
-        return report
+        if on_device is not planned:
+            on_device.copy_(planned)
+        tokens, confidence, logprobs = predict()
+        predicted = Choices(tokens[0], confidence[0], tokens[-1], confidence[-1])
+        for_each_sequence(step.accept, rules, (batch.state, plan, predicted), (batch.state, batch.chain, outcome))
+        return Report(outcomes, logprobs)  # in a lossless mode, the first rows give the committed tokens
 
     return capture(partial(run, predict)) if runtime.device_step else partial(run, capture(predict))
 
@@ -84,7 +101,7 @@ def make_tree_rules(width: int, drafter: DraftModel | None) -> tree.TreeRules:
 
 def make_tree_pass(
     transformer: Transformer, drafter: DraftModel | None, cache: Cache, batch: Batch, width: int, stages: Stages
-) -> Callable[[], Tensor]:
+) -> Callable[[], Report]:
     """As `make_pass`, for drafts from a drafter or else from copies. One row wide, it only keeps both up to date."""
     ops, rules, size = transformer.kernels, make_tree_rules(width, drafter), len(batch.pages)
     state, pending, zeros = batch.state, Tokens(batch.chain.token), batch.state.length.new_zeros
@@ -95,7 +112,7 @@ def make_tree_pass(
     rows = Rows(plan.tokens, plan.slots, plan.positions, plan.positions, batch.pages, branches)
     certain = Proposal(zeros(size, rules.drafts), zeros(size, rules.drafts).add(1.0))
     accepted = Accepted(zeros(size, rules.path_lanes), zeros(size))
-    report, outcome = _new_report(batch, rules.path_lanes)
+    outcomes, outcome = _new_outcomes(batch, rules.path_lanes)
     for_each = partial(ops.for_each_sequence, warps=1)  # its many small reductions then need no shared memory
     noise = batch.sampler._replace(top_k=None, top_p=None) if stages.noise else None
 
@@ -106,33 +123,41 @@ def make_tree_pass(
         for_each(tree.plan_block, rules, (state, pending, BlockInputs(matched, batch_slots)), (block,))
         return drafter.propose(block, hints, matched, batch.contexts, block_rows, cache, noise)
 
-    def run() -> Tensor:
+    def run() -> Report:
         for_each(tree.plan_tree, rules, (state, pending, propose() if width > 1 else certain), (plan,))
         stream = transformer.forward(rows, cache)
         head_input = transformer.head_input(stream)
-        tokens, _ = ops.top_tokens(_scores(transformer, head_input, rows, batch.sampler, stages, False), 1)
+        tokens, _, logprobs = _predict(transformer, head_input, rows, batch.sampler, stages)
         contexts = drafter.read(stream.taps, head_input, rows, cache, prefill=False) if drafter else None
-        given = state, pending, plan, Tokens(tokens.view(size, width))
+        given = state, pending, plan, Tokens(tokens[0])
         for_each(tree.accept_path, rules, given, (state, pending, accepted, outcome))
         ops.commit(
             cache, rows, accepted, outcome.tokens, None if contexts is None else Contexts(contexts, batch.contexts)
         )
-        return report
+        return Report(outcomes, None if logprobs is None else logprobs[batch_slots[:, None], accepted.rows])
 
     return run
 
 
-def _scores(
-    transformer: Transformer, x: Activations, rows: Rows, sampler: Sampler, stages: Stages, generic: bool
-) -> Tensor:
-    """Each row's top score is the token that it gives."""
+def _predict(
+    transformer: Transformer, x: Activations, rows: Rows, sampler: Sampler, stages: Stages, choices: int = 1,
+    generic: bool = False,
+) -> Predictions:  # fmt: skip
+    """Each row's first choice is the token that it gives, greedy or sampled."""
+    ops, logprobs = transformer.kernels, None
     logits = transformer.logits(x, prefill=generic, only_top=not stages.noise)
     top_k, top_p = sampler.top_k if stages.top_k else None, sampler.top_p if stages.top_p else None
     sampler = sampler._replace(top_k=top_k, top_p=top_p)
-    return transformer.kernels.perturb(logits, rows.positions, sampler) if stages.noise else logits
+    scores = ops.perturb(logits, rows.positions, sampler) if stages.noise else logits
+    tokens, confidence = ops.top_tokens(scores, choices)
+    if stages.logprobs:
+        if transformer.screen and not stages.noise:  # the shortlist still picks the token, so asking changes none
+            logits = transformer.logits(x, prefill=generic)
+        logprobs = rank_tokens(ops, logits, tokens[0], MAX_LOGPROBS).unflatten(0, rows.tokens.shape)
+    return Predictions(tokens.unflatten(1, rows.tokens.shape), confidence.unflatten(1, rows.tokens.shape), logprobs)
 
 
-def _new_report(batch: Batch, tokens: int) -> tuple[Tensor, Outcome]:
+def _new_outcomes(batch: Batch, tokens: int) -> tuple[Tensor, Outcome]:
     """The outcomes are views of one tensor, to reach the host in one copy."""
     size = len(batch.pages)
     report = batch.state.length.new_zeros(COUNTS + tokens, size + size % 2)  # Triton compiles anew for a stray address

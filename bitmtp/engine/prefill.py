@@ -4,7 +4,7 @@ Each chunk is padded to whole segments, which the kernels take for the sequences
 multiple of its length, so a row has the same place in it, and the same bits, wherever its prompt was cut.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,8 +14,10 @@ from torch import Tensor
 
 from bitmtp.engine.drafter import DraftModel
 from bitmtp.engine.graph import Capture
-from bitmtp.engine.request import Decoding, RequestState, Scoring
-from bitmtp.engine.transformer import Transformer
+from bitmtp.engine.logprobs import rank_tokens
+from bitmtp.engine.request import Decoding, RequestState, Scoring, context_row
+from bitmtp.engine.slots import upload
+from bitmtp.engine.transformer import HEAD_ROWS, Transformer
 from bitmtp.kernels.operands import Activations, Cache, Rows
 from bitmtp.kernels.reference import locate
 
@@ -35,7 +37,7 @@ class PrefillPass:
         capture: Capture,
     ) -> None:  # fmt: skip
         self._shape, self._table_width = (segments, transformer.kernels.SEGMENT), table_width
-        self._pinned = transformer.device.type == "cuda"
+        self._transformer, self._pinned = transformer, transformer.device.type == "cuda"
         self._inputs = self._pack([]).to(transformer.device)
         self._run = capture(partial(_forward, transformer, drafter, cache, self._as_rows(self._inputs)))
 
@@ -49,8 +51,18 @@ class PrefillPass:
             wanted = slice(first_row + max(request.first_output - start, 0), first_row + end - start)
             if isinstance(request, Scoring) and request.first_output < end:
                 request.outputs.append(head_input.select(wanted))
-            elif isinstance(request, Decoding) and contexts is not None and start <= request.first_output < end:
-                request.context = contexts[wanted.start].clone()
+            elif isinstance(request, Decoding):
+                if contexts is not None and start <= (row := context_row(request.prompt)) < end:
+                    request.context = contexts[first_row + row - start].clone()
+                if request.prompt_logprobs is not None and (following := request.prompt[start + 1 : end + 1]):
+                    rows = head_input.select(slice(first_row, first_row + len(following)))
+                    request.ranked_prompt += self._rank(rows, following, request.prompt_logprobs)
+
+    def _rank(self, rows: Activations, following: list[int], count: int) -> Iterator[Tensor]:
+        model = self._transformer
+        tokens = upload(np.array(following), model.device).split(HEAD_ROWS)
+        for block in zip(model.logits_in_blocks(rows), tokens, strict=True):
+            yield rank_tokens(model.kernels, *block, count).to("cpu", non_blocking=True)
 
     def _pack(self, chunks: Sequence[Chunk]) -> Tensor:
         """The tokens, slots and page tables, in one tensor that reaches the device in one copy."""

@@ -1,7 +1,6 @@
 """What a caller asks for, and how far the scheduler has got with it."""
 
 from array import array
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,10 +9,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from bitmtp.engine.logprobs import read_logprobs
 from bitmtp.engine.modes import Mode
 from bitmtp.engine.output import Generation, Transcript
 from bitmtp.engine.prompts import Prompt
 from bitmtp.engine.sampling import GREEDY, Sampling, Stages
+from bitmtp.engine.state import Outcome
 from bitmtp.kernels.operands import PAGE, Activations
 from bitmtp.models.messages import Tool
 
@@ -27,6 +28,13 @@ class Request(NamedTuple):
     tools: Sequence[Tool] | None = None
     thinking: bool | None = None  # None is the model's own setting
     stop_in_reasoning: bool = True  # whether a stop string also counts inside a think block
+    logprobs: int | None = None  # asks for each new token's log-probability, and for this many alternatives
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens
+
+
+def context_row(prompt: Sequence[int]) -> int:
+    """The row of prefill that gives a drafter its first context."""
+    return max(len(prompt) - 2, 0)
 
 
 class BatchKey(NamedTuple):
@@ -39,7 +47,7 @@ class BatchKey(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class RequestState:
-    """A checked request. It waits, is prefilled and then, unless it is a `Scoring`, decodes in a batch slot."""
+    """A checked request. It waits, is prefilled and then, if it wants new tokens, decodes in a batch slot."""
 
     prompt: list[int]
     first_output: int  # prefill must compute the rows from here on, even if the prefix cache has them
@@ -51,7 +59,11 @@ class RequestState:
     pages: list[int] = field(default_factory=list)
     prefilled: int = 0  # tokens, those from the prefix cache included
     started: float = 0.0
-    prefill_seconds: float = 0.0
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it goes on after prefill."""
+        return False
 
     @property
     def pages_needed(self) -> int:
@@ -75,7 +87,12 @@ class RequestState:
 class Scoring(RequestState):
     """Only prefilled, for the head's inputs from `first_output` on."""
 
+    continuations: dict[int, list[int]] = field(default_factory=dict)  # that those rows score, under the caller's keys
     outputs: list[Activations] = field(default_factory=list)
+
+    @property
+    def output_rows(self) -> int:
+        return len(self.prompt) - self.first_output
 
 
 @dataclass(eq=False, kw_only=True)
@@ -86,13 +103,37 @@ class Decoding(RequestState):
     limit: int  # on its length, prompt included
     sampling: Sampling
     transcript: Transcript
-    pieces: deque[str] | None = None  # for a stream: text that its reader has yet to take
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    ranked_prompt: list[Tensor] = field(default_factory=list)  # what `rank_tokens` gave, on its way to the host
+    on_text: Callable[[str], None] | None = None  # for a stream: takes text as it becomes certain
     context: Tensor | None = None  # the drafter's view of the token before that
+
+    @property
+    def decodes(self) -> bool:
+        return self.limit > len(self.prompt)
 
     @cached_property
     def stages(self) -> Stages:
-        return self.sampling.stages
+        return self.sampling.stages._replace(logprobs=self.logprobs is not None)
 
     @property
     def generation(self) -> Generation:
         return self.transcript.generation
+
+    def read_prompt_logprobs(self) -> None:
+        """Once its last chunk has been prefilled."""
+        if (count := self.prompt_logprobs) is not None:
+            self.generation.prompt_logprobs = [x for block in self.ranked_prompt for x in read_logprobs(block, count)]
+            self.ranked_prompt.clear()
+
+    def extend(self, outcome: Outcome, ranked: Tensor | None) -> None:
+        """Record a decoding pass."""
+        text, generation = self.transcript.extend(outcome), self.transcript.generation
+        if ranked is not None and generation.logprobs is not None:
+            found = read_logprobs(ranked[: generation.decoded - len(generation.logprobs)], self.logprobs or 0)
+            if generation.decoded > len(generation.token_ids):
+                generation.eos_logprobs = found.pop()
+            generation.logprobs += found
+        if text and self.on_text:
+            self.on_text(text)

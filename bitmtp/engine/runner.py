@@ -5,15 +5,13 @@ from contextlib import contextmanager
 from time import perf_counter
 from weakref import WeakKeyDictionary
 
-import psutil
 import torch
-from torch import Tensor
 
-from bitmtp.devices import clock
+from bitmtp.devices import clock, free_memory
 from bitmtp.engine.drafter import DraftModel
 from bitmtp.engine.graph import Capture, GraphPool, eager, graph_size
 from bitmtp.engine.modes import MAX_ROWS, Mode, default_rows
-from bitmtp.engine.passes import make_pass, make_rules, make_tree_pass
+from bitmtp.engine.passes import Report, make_pass, make_rules, make_tree_pass
 from bitmtp.engine.prefill import Chunk, PrefillPass
 from bitmtp.engine.runtime import Runtime
 from bitmtp.engine.sampling import Stages
@@ -50,13 +48,13 @@ class Runner:
                 self._prefills[key] = self._make_prefill(*key, self._capture)
         self._prefills[key].launch(chunks)
 
-    def decode(self, slots: BatchSlots, size: int, mode: Mode, stages: Stages) -> Tensor:
+    def decode(self, slots: BatchSlots, size: int, mode: Mode, stages: Stages) -> Report:
         """Launch a pass over the first `size` batch slots. Returns its report, which is on its way to the host."""
         passes = self._passes.setdefault(slots, {})
         if (run := passes.get((size, mode, stages))) is None:
             with self._setting_up():
                 run = passes[size, mode, stages] = self._make_pass(slots.first(size), mode, stages, self._capture)
-        return run().to("cpu", non_blocking=True)
+        return run().to_host()
 
     def record_event(self) -> Callable[[], None]:
         """Returns a function that waits for all work launched so far."""
@@ -102,14 +100,7 @@ class Runner:
 
     def free_pages(self) -> int:
         """How many more the device's memory could spare."""
-        if self.on_gpu:
-            with self.on_device():
-                unused, total = torch.cuda.mem_get_info()
-                allowed = total * torch.cuda.get_per_process_memory_fraction()
-                free = min(unused + torch.cuda.memory_reserved(), allowed) - torch.cuda.memory_allocated()
-        else:
-            free = psutil.virtual_memory().available
-        return int(SHARE_OF_FREE_MEMORY * free) // self.page_bytes
+        return int(SHARE_OF_FREE_MEMORY * free_memory(self.device)) // self.page_bytes
 
     def resize_cache(self, pages: int, keep: bool) -> None:
         """To `keep` the content takes room for both the old cache and the new."""
@@ -123,7 +114,7 @@ class Runner:
             torch.cuda.empty_cache()
 
     def forget_passes(self) -> None:
-        self._passes: WeakKeyDictionary[BatchSlots, dict[object, Callable[[], Tensor]]] = WeakKeyDictionary()
+        self._passes: WeakKeyDictionary[BatchSlots, dict[object, Callable[[], Report]]] = WeakKeyDictionary()
         self._prefills: dict[tuple[int, bool], PrefillPass] = {}
         self._capture: Capture = GraphPool(self.device).capture if self.runtime.graphs else eager
 
@@ -139,7 +130,7 @@ class Runner:
         drafter = self.drafter if with_drafter else None
         return PrefillPass(self.transformer, drafter, self.cache, segments, self._table_width, capture)
 
-    def _make_pass(self, batch: Batch, mode: Mode, stages: Stages, capture: Capture) -> Callable[[], Tensor]:
+    def _make_pass(self, batch: Batch, mode: Mode, stages: Stages, capture: Capture) -> Callable[[], Report]:
         if mode.source == "masks":
             rules = make_rules(mode, self.drafting)
             return make_pass(self.transformer, self.cache, batch, rules, stages, self.runtime, capture)

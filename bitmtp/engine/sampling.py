@@ -10,9 +10,10 @@ from bitmtp.schema import Schema
 class Stages(NamedTuple):
     """What a pass does to its logits. Only this, and not the settings' values, shapes a graph."""
 
-    noise: bool
-    top_k: bool
-    top_p: bool
+    noise: bool = False
+    top_k: bool = False
+    top_p: bool = False
+    logprobs: bool = False
 
 
 class Sampling(Schema):

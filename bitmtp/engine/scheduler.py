@@ -1,7 +1,7 @@
 """The engine's core: requests arrive at any time, and each step runs one pass of prefill or of decoding."""
 
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class Scheduler:
         self._arrived: deque[RequestState] = deque()
         self._aborted: deque[RequestState] = deque()
         self._turn, self._stepping = threading.Condition(), False
-        self.waiting: deque[RequestState] = deque()
+        self.waiting: OrderedDict[RequestState, None] = OrderedDict()  # a queue that an aborted one can leave
         self.admitted: dict[RequestState, None] = {}  # those that hold pages
         self._clear()
 
@@ -86,7 +86,8 @@ class Scheduler:
 
     def _step(self) -> None:
         while self._arrived:
-            self.waiting.append(self._arrived.popleft())
+            if not (request := self._arrived.popleft()).finished:
+                self.waiting[request] = None
         while self._aborted:
             self._finish(self._aborted.popleft())
         while self._in_flight and not self.admitted:  # passes that outlived their requests
@@ -130,7 +131,7 @@ class Scheduler:
             # Later prompts of this very pass may share these pages: each layer writes all keys before it reads any.
             self.cache.publish(request, start, end)
             request.prefilled, self._prefilling = end, request if end < len(request.prompt) else None
-            if isinstance(request, Decoding) and not self._prefilling:
+            if isinstance(request, Decoding) and request.decodes and not self._prefilling:
                 self.batches[request.batch_key].ready.append(request)
         if chunks:
             self.runner.prefill(chunks, rows)
@@ -138,11 +139,9 @@ class Scheduler:
 
     def _admit(self, ahead: bool) -> RequestState | None:
         """The next request, with its pages, if there is room. To fill a pass, it may come `ahead` of a free slot."""
-        while self.waiting and self.waiting[0].finished:
-            self.waiting.popleft()
         if not self.waiting or self._out_of_pages:
             return None
-        request = self.waiting[0]
+        request = next(iter(self.waiting))
         if isinstance(request, Decoding):
             batch = self._batch_for(request)
             free_slots = batch.size - batch.admitted
@@ -153,7 +152,7 @@ class Scheduler:
             batch, free_slots = None, 1 + (self._depth + 1) * self.runner.max_prefill_rows // request.slots
         if not self._allocate(request, free_slots):
             return None
-        self.admitted[self.waiting.popleft()] = None
+        self.admitted[request] = self.waiting.pop(request)
         request.started = self.runner.now()
         if batch:
             batch.admitted += 1
@@ -187,18 +186,19 @@ class Scheduler:
         for request, start, end, _ in chunks:
             if isinstance(request, Decoding):
                 request.generation.prefill_seconds += seconds * (end - start)
-            elif end == len(request.prompt):
+                if end == len(request.prompt):
+                    request.read_prompt_logprobs()
+            if end == len(request.prompt) and not request.decodes:
                 self._finish(request)
 
     def _decoded(self, work: DecodePass) -> None:
-        outcomes = read_outcomes(work.report)
-        advanced = [(request, outcomes[slot]) for slot, request in work.requests.items() if not request.finished]
-        for request, outcome in advanced:
-            if (text := request.transcript.extend(outcome)) and request.pieces is not None:
-                request.pieces.append(text)
-        work.batch.record(work.rows, [outcome for _, outcome in advanced])
+        outcomes, logprobs = read_outcomes(work.report.outcomes), work.report.logprobs
+        advanced = {slot: request for slot, request in work.requests.items() if not request.finished}
+        for slot, request in advanced.items():
+            request.extend(outcomes[slot], None if logprobs is None else logprobs[slot])
+        work.batch.record(work.rows, [outcomes[slot] for slot in advanced])
         seconds = self._charge() / max(len(advanced), 1)
-        for request, _ in advanced:
+        for request in advanced.values():
             generation = request.transcript.generation
             generation.decode_seconds += seconds
             generation.first_token_seconds = generation.first_token_seconds or self._charged_until - request.started
@@ -225,4 +225,5 @@ class Scheduler:
             if request.on_finish:
                 request.on_finish(request)
             request.finished = True
+        self.waiting.pop(request, None)
         self.admitted.pop(request, None)

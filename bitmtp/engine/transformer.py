@@ -1,6 +1,6 @@
 """The forward pass of the Llama, Qwen3 and BitNet families, over any set of kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from bitmtp.quant.scheme import EMBEDDING, HEAD
 from bitmtp.quant.screen import Screen
 
 SCREEN_FROM = 1 << 27  # weights in a dense head: a smaller one costs less than the screen's extra kernels
+HEAD_ROWS = 512  # of a prompt at a time: logits are the largest activations
 Matrix = Any  # a `Weight`, as the kernels prepare it
 
 
@@ -26,7 +27,7 @@ class ResidualStream(NamedTuple):
 
     hidden: Tensor
     update: Tensor | None  # the last layer's output, still to be added
-    taps: list[Tensor]  # the normed inputs of the layers that a drafter reads
+    taps: Sequence[Tensor] = ()  # the normed inputs of the layers that a drafter reads
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Transformer:
 
     def forward(self, rows: Rows, cache: Cache, prefill: bool = False) -> ResidualStream:
         """Writes the rows' keys and values."""
-        start = ResidualStream(self.kernels.embed(self.embedding, rows.tokens), None, [])
+        start = ResidualStream(self.kernels.embed(self.embedding, rows.tokens), None)
         return self.run_layers(self.layers, self.config.hidden_act, start, rows, cache, prefill, self.tapped)
 
     def run_layers(
@@ -107,10 +108,10 @@ class Transformer:
         tapped: Sequence[int] = (),
     ) -> ResidualStream:
         """Runs `layers` on the first layers of the KV cache, and keeps the normed inputs of those in `tapped`."""
-        ops, (hidden, update, taps) = self.kernels, stream
+        ops, hidden, update, taps = self.kernels, stream.hidden, stream.update, []
         for index, (layer, stored) in enumerate(zip(layers, cache.layers, strict=False)):
             x = ops.add_residual(hidden, update, layer.before_qkv)
-            taps = taps + [x.values] * tapped.count(index)
+            taps += [x.values] * tapped.count(index)
             qkv = ops.linear(x, layer.qkv, prefill)
             queries = ops.rotate(qkv, layer.qk_gains, self.config.rms_norm_eps, cache.angles, rows, stored)
             x = ops.attend(queries, rows, stored, layer.before_output, prefill)
@@ -130,6 +131,11 @@ class Transformer:
         if screen:
             ops.refine(logits, ops.top_tokens(logits, 1)[0][0], x, self.head, screen.errors)
         return logits
+
+    def logits_in_blocks(self, x: Activations) -> Iterator[Tensor]:
+        """Of prefilled rows, HEAD_ROWS at a time."""
+        for start in range(0, len(x.values), HEAD_ROWS):
+            yield self.logits(x.select(slice(start, start + HEAD_ROWS)), prefill=True)
 
     def project(self, x: Activations, head: Matrix, prefill: bool = False) -> Tensor:
         first, *others = self.kernels.linear(x, head, prefill)  # only a small vocabulary is split along K

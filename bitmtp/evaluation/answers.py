@@ -51,7 +51,8 @@ class Answerer:
         asked = [index for index in indices if index in self._asked]
         for at, out in self.engine.as_completed([self._asked[index] for index in asked], self.mode, self.batch_size):
             text = out.text.removesuffix(out.answer) + cut_at_stop(out.answer, self.items[asked[at]].stop)
-            yield self._sample(asked[at], **vars(out) | {"text": text})
+            stored = {name: value for name, value in vars(out).items() if not name.endswith("logprobs")}
+            yield self._sample(asked[at], **stored | {"text": text})
         others = (index for index in indices if index not in self._asked)
         while some := list(islice(others, ITEMS_AT_ONCE[self.engine.device.type])):
             yield from self._likelihoods(some)

@@ -33,7 +33,7 @@ def with_pages(folder, device, pages, **options):
 def alone(engine, request, mode):
     """Without the prefix cache."""
     engine.scheduler.cache.clear()
-    return next(engine.as_completed([request], mode, batch_size=1))[1].token_ids
+    return next(engine.as_completed([request], mode, batch_size=1))[1]
 
 
 def random_requests(rng, engine, count):
@@ -41,7 +41,8 @@ def random_requests(rng, engine, count):
     endings = [[5], *(engine.encode(question) for question in questions(8))]
     for _ in range(count):
         prompt = rng.choice(prefixes) + rng.choice(endings)
-        yield Request(prompt, rng.randint(1, 24), rng.choice([None, "="]), rng.randrange(99), rng.choice(SAMPLINGS))
+        settings = rng.randint(1, 24), rng.choice([None, "="]), rng.randrange(99), rng.choice(SAMPLINGS)
+        yield Request(prompt, *settings, logprobs=rng.choice([None, None, None, 2]))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -73,8 +74,10 @@ def test_random_arrivals_and_aborts_in_a_tiny_cache_change_no_token(drafter_run,
     monkeypatch.undo()
     roomy = Engine.from_pretrained(drafter_run, device)
     for request, state in zip(requests, states, strict=True):
-        tokens, expected = state.generation.token_ids, alone(roomy, request, "ar")
-        assert state.error is None and tokens == (expected[: len(tokens)] if state in aborted else expected)
+        out, expected = state.generation, alone(roomy, request, "ar")
+        end = len(out.token_ids) if state in aborted else None
+        assert state.error is None and out.token_ids == expected.token_ids[:end]
+        assert out.logprobs == (None if request.logprobs is None else expected.logprobs[:end])
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -116,6 +119,16 @@ def test_a_request_is_refused_only_if_it_would_not_fit_alone(run):
     assert [out.finish_reason for out in engine.generate_many([[5] * 124, [6] * 124], "ar", 3)] == ["length"] * 2
     with pytest.raises(BitMTPError, match="needs 192 slots of KV cache, and there is room for 128"):
         engine.generate([5] * 125, "ar", 3)
+
+
+def test_an_aborted_request_leaves_a_queue_that_is_blocked(run):
+    engine = Engine.from_pretrained(run)
+    running, blocked, aborted = (engine.prepare(Request([5, 6], 50), "ar", batch_size=1) for _ in range(3))
+    for request in (running, blocked, aborted):
+        engine.scheduler.add(request)
+    engine.scheduler.abort(aborted)
+    engine.scheduler.step()
+    assert aborted.finished and list(engine.scheduler.waiting) == [blocked]
 
 
 def test_requests_leave_nothing_behind(run):
