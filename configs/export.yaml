@@ -5,7 +5,7 @@ defaults:
 
 out: ??? # a folder, or a file that ends in .gguf
 format: null # packed or gguf; null writes a GGUF if `out` ends in .gguf
-gguf_type: q2_0 # or q4_0: the same weights at twice the size, for builds of llama.cpp without Q2_0
+gguf_type: q4_0 # which every llama.cpp runs, or q2_0: the same weights at half the size, for builds that have it
 
 hydra:
   help:

@@ -101,7 +101,7 @@ def smollm2():
     from bitmtp.models.source import locate
 
     try:
-        return locate("HuggingFaceTB/SmolLM2-135M-Instruct").folder
+        return locate("HuggingFaceTB/SmolLM2-135M-Instruct").path
     except BitMTPError as error:
         pytest.skip(str(error))
 

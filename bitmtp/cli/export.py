@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class ExportSettings(Schema):
     model: ModelSettings
     format: Literal["packed", "gguf"] | None
-    gguf_type: Literal["q2_0", "q4_0"]
+    gguf_type: Literal["q4_0", "q2_0"]
     out: Path
 
 
@@ -33,30 +33,29 @@ def run(settings: ExportSettings) -> None:
     from bitmtp.devices import pick_device
     from bitmtp.models.checkpoint import copy_licences, save_model
 
-    source = checkpoint.source.folder
+    checkpoint.model.require_ternary()
     with staged(out) as draft:
         if one_file:
             _write_gguf(checkpoint, draft, settings)
         elif settings.format == "gguf":
             _write_gguf(checkpoint, draft / "model.gguf", settings)
-            copy_licences(source, draft)
+            copy_licences(checkpoint.files, draft)
         else:
-            save_model(checkpoint.model, checkpoint.chat(), draft, "packed", source, pick_device(None))
+            save_model(checkpoint.model, checkpoint.chat(), draft, "packed", checkpoint.source.path, pick_device(None))
         require_unused(out, out.resolve().name)  # again, since writing can take minutes
     size = sum(file.stat().st_size for file in ([out] if one_file else out.iterdir()))
     print(f"Wrote {out}: {size / 1e6:,.1f} MB, {8 * size / checkpoint.model.architecture.parameters:.2f} bits a weight")
 
 
 def _write_gguf(checkpoint: "Checkpoint", path: Path, settings: ExportSettings) -> None:
-    from bitmtp.models.checkpoint import generation_defaults, licence_files
-    from bitmtp.models.gguf import save_gguf
+    from bitmtp.models.gguf.writer import save_gguf
 
-    source = checkpoint.source.folder
-    licences = "\n\n".join(file.read_text("utf-8", "replace") for file in licence_files(source))
-    if error := save_gguf(
-        checkpoint.model, checkpoint.chat(), path, settings.gguf_type, licences, generation_defaults(source)
-    ):
+    model, files = checkpoint.model, checkpoint.files
+    licences = "\n\n".join(text.decode("utf-8", "replace") for text in files.licences().values())
+    if error := save_gguf(model, checkpoint.chat(), path, settings.gguf_type, licences, files.generation):
         print(f"GGUF holds scales as fp16, which moved weights by up to {error:.1e} of their matrix's largest")
+    if model.drafter:
+        print("The drafter is left out, since llama.cpp refuses tensors that it does not know. format=packed keeps it")
 
 
 def main() -> None:

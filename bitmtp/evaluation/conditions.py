@@ -11,13 +11,13 @@ from bitmtp.evaluation.settings import EvalSettings
 from bitmtp.evaluation.task import Item, Task, hash_items, one_or_all
 from bitmtp.files import hash_files
 from bitmtp.models.checkpoint import Checkpoint
-from bitmtp.models.source import DEFINING_FILES
 
 
 def describe_inputs(checkpoint: Checkpoint, task: Task, items: list[Item], settings: EvalSettings) -> dict[str, Any]:
     """What is known before the engine is loaded. A training run rewrites its folder, so a path identifies no model."""
     source, model = checkpoint.source, checkpoint.model
-    files = sorted({file for pattern in DEFINING_FILES for file in source.folder.glob(pattern)})
+    files = sorted(set(source.defining_files()))
+    weights = [file for file in files if file.suffix == ".safetensors" or file == source.path]
     thinking = {"thinking": settings.model.thinking}
     return {
         "task": task.name,
@@ -25,8 +25,8 @@ def describe_inputs(checkpoint: Checkpoint, task: Task, items: list[Item], setti
         "samples": len(items),
         "limit": settings.limit,
         "model": source.name,
-        "weights_hash": hash_files(file for file in files if file.suffix == ".safetensors"),
-        "config_hash": hash_files(file for file in files if file.suffix != ".safetensors"),
+        "weights_hash": hash_files(weights),
+        "config_hash": hash_files(file for file in files if file not in weights),
         "quantization": model.quantization and model.quantization.model_dump(),
         "prompt_version": PROMPT_VERSION,
         "task_kind": settings.task["kind"],

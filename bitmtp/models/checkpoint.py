@@ -1,4 +1,4 @@
-"""Opening, checking and writing model folders."""
+"""Opening, checking and writing model folders, and opening GGUF files."""
 
 import json
 import logging
@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -21,33 +21,47 @@ from bitmtp.models.chat import Chat
 from bitmtp.models.detection import AUTHORS_KEYS, authors_drafting, detect_form
 from bitmtp.models.drafter import DRAFTER_FILE, DRAFTER_VERSION, Drafter, DrafterConfig
 from bitmtp.models.forms import Form, Grid, Packed
-from bitmtp.models.model import Drafting, Model, Origin, Weights
+from bitmtp.models.gguf.reader import GgufFile
+from bitmtp.models.gguf.tensors import Blocks, GgufTensors
+from bitmtp.models.model import FORMAT_VERSION, MARKER_KEY, Marker, Model, Origin, Storage, Weights
 from bitmtp.models.settings import WeightsKind
-from bitmtp.models.shards import Shards, write_shards
+from bitmtp.models.shards import Shards, Tensors, write_shards
 from bitmtp.models.source import LICENCE_FILES, Source
 from bitmtp.quant.packing import PackedMatrix, Weight
-from bitmtp.quant.scheme import EMBEDDING, HEAD, Quantization
-from bitmtp.schema import Schema, require_choice
+from bitmtp.quant.scheme import EMBEDDING, HEAD
+from bitmtp.schema import require_choice
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 1
-MARKER_KEY = "bitmtp"
 GENERATION_FILE = "generation_config.json"
-Storage = Literal["grid", "packed"]
 
 
-class Marker(Schema):
-    """What we add to config.json."""
+class ModelFolder:
+    """What a folder says of its model, besides the tensors."""
 
-    format_version: int = FORMAT_VERSION
-    storage: Storage
-    quantization: Quantization
-    drafting: Drafting | None
-    origin: Origin | None
+    def __init__(self, path: Path) -> None:
+        self.path, self.config = path, read_json(path / "config.json")
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        """How Transformers and vLLM sample from the model. Without the file, they take token ids from config.json."""
+        if (self.path / GENERATION_FILE).exists():
+            return read_json(self.path / GENERATION_FILE)
+        return {key: self.config[key] for key in ("bos_token_id", "pad_token_id") if self.config.get(key) is not None}
+
+    def licences(self) -> dict[str, bytes]:
+        found = {file for pattern in LICENCE_FILES for file in self.path.glob(pattern)}
+        return {file.name: file.read_bytes() for file in sorted(found) if file.is_file()}
+
+    def chat(self, eos_ids: tuple[int, ...], thinking: bool | None) -> Chat:
+        return Chat.load(self.path, eos_ids, thinking)
+
+
+def model_files(path: Path) -> ModelFolder | GgufFile:
+    return GgufFile(path) if path.is_file() else ModelFolder(path)
 
 
 class Checkpoint:
-    """A model folder whose config and tensor shapes have been checked. Weights are read on demand."""
+    """A model folder or GGUF file whose config and tensor shapes have been checked. Weights are read on demand."""
 
     def __init__(
         self,
@@ -57,47 +71,58 @@ class Checkpoint:
         thinking: bool | None = None,
     ) -> None:
         require_choice("weights", weights, WeightsKind)
-        self.source, self._thinking = source, thinking
-        path = source.folder / "config.json"
-        config = read_json(path)
+        self.source, self._thinking, self.files = source, thinking, model_files(source.path)
+        config = dict(self.files.config)
         try:
-            marker = _read_marker(config.pop(MARKER_KEY), path) if MARKER_KEY in config else None
+            self.marker = marker = _read_marker(config.pop(MARKER_KEY), source.path) if MARKER_KEY in config else None
             drafting = marker.drafting if marker else authors_drafting(source, config)
             values = {key: value for key, value in config.items() if key not in AUTHORS_KEYS}
-            architecture = Architecture.from_dict(values, ours=marker is not None)
-            packed = marker is not None and marker.storage == "packed"
-            self.shards = Shards(source.folder, Packed.STEM if packed else "model")
+            architecture = Architecture.from_dict(values, ours=marker is not None or source.path.is_file())
+            self.shards: Tensors
             self.form: Form | None
-            if marker and (packed or weights == "auto"):
-                self.form = (Packed if packed else Grid)(marker.quantization)
+            if isinstance(self.files, GgufFile):
+                self.shards = GgufTensors(source.path, self.files.header, architecture)
+                self._check_shapes(architecture, None)
+                self.form = self._gguf_form(self.shards, weights)
             else:
-                self.form = detect_form(source, config, architecture, self.shards, weights, drafting is not None)
+                packed = marker is not None and marker.storage == "packed"
+                self.shards = Shards(source.path, Packed.STEM if packed else "model")
+                if marker and (packed or weights == "auto"):
+                    self.form = (Packed if packed else Grid)(marker.quantization) if marker.quantization else None
+                else:
+                    self.form = detect_form(source, config, architecture, self.shards, weights, drafting is not None)
+                self._check_shapes(architecture, self.form)
         except ValidationError as error:
             raise BitMTPError(f"cannot use {source.name}: {one_line(error)}") from error
 
-        self.marker = marker
         scheme = self.form.scheme if self.form else None
-        if marker and int8_activations is None:
+        if marker and marker.quantization and int8_activations is None:
             int8_activations = marker.quantization.int8_activations
         if scheme and int8_activations is not None:
             scheme = scheme.model_copy(update={"int8_activations": int8_activations})
-        name = source.name if source.revision else source.folder.resolve().name  # shared models carry no local path
-        origin = marker.origin if marker else Origin(name=name, revision=source.revision)
-        eos_ids, drafter = _eos_ids(source.folder, config), _read_drafter(source.folder, architecture)
+        origin = marker.origin if marker else Origin(name=source.public_name, revision=source.revision)
+        eos_ids, drafter = _eos_ids(self.files.generation, config), _read_drafter(source.path, architecture)
         self.model = Model(architecture, scheme, drafting, eos_ids, origin, self._weights, drafter)
-        self._shapes = architecture.shapes()
-        self._repeats_head = HEAD in self.shards.entries and HEAD not in self._shapes
-        self._check_shapes()
 
     def chat(self) -> Chat:
-        return Chat.load(self.source.folder, self.model.eos_ids, self._thinking)
+        return self.files.chat(self.model.eos_ids, self._thinking)
 
-    def _check_shapes(self) -> None:
+    def _gguf_form(self, tensors: GgufTensors, weights: WeightsKind) -> Form | None:
+        if tensors.holds_floats:
+            return detect_form(self.source, {}, tensors.architecture, tensors, weights, drafts=False)
+        if weights == "latent":
+            raise BitMTPError("model.weights=latent does not apply to a quantised GGUF")
+        scheme = None if weights == "float" else tensors.scheme(self.marker.quantization if self.marker else None)
+        return Blocks(scheme) if scheme else None
+
+    def _check_shapes(self, architecture: Architecture, form: Form | None) -> None:
+        self._shapes = architecture.shapes()
+        self._repeats_head = HEAD in self.shards.entries and HEAD not in self._shapes
         unused = {name for name in self.shards.entries if not name.endswith("rotary_emb.inv_freq")}
         for name, shape in (self._shapes | ({HEAD: self._shapes[EMBEDDING]} if self._repeats_head else {})).items():
-            unused -= _require_tensor(self.shards, self.form, name, shape)
+            unused -= _require_tensor(self.shards, form, name, shape)
         if unused:
-            raise BitMTPError(f"tensor {min(unused)} in {self.source.folder} has no place in its architecture")
+            raise BitMTPError(f"tensor {min(unused)} in {self.source.path} has no place in its architecture")
 
     def _weights(self, device: torch.device) -> Weights:
         if self._repeats_head and not torch.equal(self.shards.read(HEAD), self.shards.read(EMBEDDING)):
@@ -106,7 +131,7 @@ class Checkpoint:
             yield name, _read_tensor(self.shards, self.form, name, device)
 
 
-def _require_tensor(shards: Shards, form: Form | None, name: str, shape: tuple[int, ...]) -> set[str]:
+def _require_tensor(shards: Tensors, form: Form | None, name: str, shape: tuple[int, ...]) -> set[str]:
     """Returns the names of its parts in the files."""
     parts = form.parts(name, shape) if form and form.scheme.covers(name) else {name: [shape]}
     for part, shapes in parts.items():
@@ -114,12 +139,12 @@ def _require_tensor(shards: Shards, form: Form | None, name: str, shape: tuple[i
     return set(parts)
 
 
-def _read_tensor(shards: Shards, form: Form | None, name: str, device: torch.device) -> Weight:
+def _read_tensor(shards: Tensors, form: Form | None, name: str, device: torch.device) -> Weight:
     if form and form.scheme.covers(name):
         return form.read(shards, name, device)
     tensor = shards.read(name)
     if not tensor.is_floating_point():
-        raise BitMTPError(f"tensor {name} in {shards.folder} is {tensor.dtype}, not floating point")
+        raise BitMTPError(f"tensor {name} in {shards.path} is {tensor.dtype}, not floating point")
     return tensor.to(device, copy=True)  # not a view of a file that may be replaced
 
 
@@ -156,19 +181,9 @@ def save_drafter(drafter: Drafter, folder: Path, device: torch.device) -> None:
         file.write(safetensors.torch.save(tensors, {MARKER_KEY: drafter.config.model_dump_json()}))
 
 
-def generation_defaults(folder: Path | None) -> dict[str, Any]:
-    """How Transformers and vLLM sample from the model. Without the file, they take token ids from config.json."""
-    if not folder:
-        return {}
-    if (folder / GENERATION_FILE).exists():
-        return read_json(folder / GENERATION_FILE)
-    config = read_json(folder / "config.json")
-    return {key: config[key] for key in ("bos_token_id", "pad_token_id") if config.get(key) is not None}
-
-
-def _eos_ids(folder: Path, config: dict[str, Any]) -> tuple[int, ...]:
+def _eos_ids(generation: dict[str, Any], config: dict[str, Any]) -> tuple[int, ...]:
     """BitNet's config.json omits the id that ends a turn, so both files count."""
-    stated = [file.get("eos_token_id") for file in (generation_defaults(folder), config)]
+    stated = [file.get("eos_token_id") for file in (generation, config)]
     ids = [id_ for entry in stated if entry is not None for id_ in (entry if isinstance(entry, list) else [entry])]
     return tuple(dict.fromkeys(ids))
 
@@ -176,11 +191,12 @@ def _eos_ids(folder: Path, config: dict[str, Any]) -> tuple[int, ...]:
 def save_model(
     model: Model, chat: Chat, folder: Path, storage: Storage, source: Path | None, device: torch.device
 ) -> None:
-    """Write a ternary model's folder, replacing `folder` only once the new one is whole.
+    """Write a model's folder, replacing `folder` only once the new one is whole.
 
-    It inherits the licences and generation defaults of the `source` folder.
+    It inherits the licences and generation defaults of `source`, a folder or a GGUF file.
     """
-    marker = Marker(storage=storage, quantization=model.require_ternary(), drafting=model.drafting, origin=model.origin)
+    marker = Marker(storage=storage, quantization=model.quantization, drafting=model.drafting, origin=model.origin)
+    inherited = source and model_files(source)
     config = model.architecture.family_config()
     # Only float32 holds both the norms and the scales without rounding either.
     extra = {"architectures": [FAMILIES[config.model_type]], "dtype": "float32", MARKER_KEY: marker.model_dump()}
@@ -191,9 +207,11 @@ def save_model(
         if model.drafter:
             save_drafter(model.drafter, draft, device)
         write_json(draft / "config.json", config.to_dict() | extra)
-        write_json(draft / GENERATION_FILE, generation_defaults(source) | {"eos_token_id": list(chat.eos_ids)})
+        generation = inherited.generation if inherited else {}
+        write_json(draft / GENERATION_FILE, generation | {"eos_token_id": list(chat.eos_ids)})
         chat.tokenizer.save_pretrained(draft)
-        copy_licences(source, draft)
+        if inherited:
+            copy_licences(inherited, draft)
         _back_up_edits(folder, draft)
 
 
@@ -213,14 +231,9 @@ def _substance(file: Path) -> bytes:
     return re.sub(rb',?\s*"(transformers_version|is_local|local_files_only)": [^,\n]*', b"", file.read_bytes())
 
 
-def copy_licences(source: Path | None, target: Path) -> None:
-    for file in licence_files(source):
-        shutil.copyfile(file, target / file.name)
-
-
-def licence_files(folder: Path | None) -> list[Path]:
-    found = {file for pattern in LICENCE_FILES for file in folder.glob(pattern)} if folder else set()
-    return sorted(file for file in found if file.is_file())
+def copy_licences(source: ModelFolder | GgufFile, target: Path) -> None:
+    for name, text in source.licences().items():
+        (target / name).write_bytes(text)
 
 
 def _tensors(weights: Iterable[tuple[str, Weight]], storage: Storage) -> Iterator[tuple[str, Tensor]]:

@@ -13,7 +13,7 @@ from bitmtp.models.architecture import Architecture, layer_tensor
 from bitmtp.models.forms import BitNetPacked, Form, Grid, Latent
 from bitmtp.models.model import Drafting
 from bitmtp.models.settings import WeightsKind
-from bitmtp.models.shards import Shards
+from bitmtp.models.shards import Tensors
 from bitmtp.models.source import Source
 from bitmtp.quant.scheme import EMBEDDING, Quantization
 from bitmtp.quant.ternary import RELEASE_NOISE, read_grid, ternarize
@@ -27,7 +27,7 @@ NEAR_GRID_ERROR = 0.4  # absmax leaves a relative error of 0.5 on uniform weight
 
 def authors_drafting(source: Source, config: dict[str, Any]) -> Drafting | None:
     """The BitMTP authors state block size and mask token in config.json, sdlm_config.json or both."""
-    extra = source.folder / "sdlm_config.json"
+    extra = source.path / "sdlm_config.json"
     stated = read_json(extra) if extra.exists() else {}
     for key in AUTHORS_KEYS:
         if key in config and stated.setdefault(key, config[key]) != config[key]:
@@ -42,7 +42,7 @@ def authors_drafting(source: Source, config: dict[str, Any]) -> Drafting | None:
 
 
 def detect_form(
-    source: Source, config: dict[str, Any], architecture: Architecture, shards: Shards, kind: WeightsKind, drafts: bool
+    source: Source, config: dict[str, Any], architecture: Architecture, shards: Tensors, kind: WeightsKind, drafts: bool
 ) -> Form | None:
     """None for a float model."""
     if "quantization_config" in config:
@@ -56,7 +56,7 @@ def detect_form(
     def bonsai(group_size: int, embedding: bool = True) -> Quantization:
         return _scheme("absmax", group_size, sample.dtype, embedding)
 
-    named = AUTHORS_NAMES.search(source.folder.resolve().as_posix())
+    named = AUTHORS_NAMES.search(source.path.resolve().as_posix())
     if kind == "latent" or named or drafts:
         return Latent(bonsai(architecture.largest_group_size()))
     # An exact fit comes first: two groups of 64 with nearly equal scales are not a noisy group of 128.
@@ -75,7 +75,7 @@ def detect_form(
     return None
 
 
-def _bitnet_form(stated: dict[str, Any], architecture: Architecture, shards: Shards, kind: WeightsKind) -> Form | None:
+def _bitnet_form(stated: dict[str, Any], architecture: Architecture, shards: Tensors, kind: WeightsKind) -> Form | None:
     layer, mode = stated.get("linear_class", "bitlinear"), stated.get("quantization_mode", "offline")
     unsupported = {
         "quant_method": stated.get("quant_method") != "bitnet",

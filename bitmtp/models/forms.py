@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bitmtp.errors import BitMTPError
 from bitmtp.models.model import pack_matrix
-from bitmtp.models.shards import Shards
+from bitmtp.models.shards import Tensors
 from bitmtp.quant.packing import PackedMatrix
 from bitmtp.quant.scheme import Quantization
 from bitmtp.quant.ternary import Ternary, read_grid
@@ -26,13 +26,13 @@ class Form(ABC):
         return {name: [shape]}
 
     @abstractmethod
-    def read(self, shards: Shards, name: str, device: torch.device) -> PackedMatrix: ...
+    def read(self, shards: Tensors, name: str, device: torch.device) -> PackedMatrix: ...
 
 
 class Latent(Form):
     """Training weights, still to be quantised: the BitMTP authors' checkpoints, BitNet's bf16 masters."""
 
-    def read(self, shards: Shards, name: str, device: torch.device) -> PackedMatrix:
+    def read(self, shards: Tensors, name: str, device: torch.device) -> PackedMatrix:
         return pack_matrix(shards.read(name), self.scheme, device)
 
 
@@ -42,7 +42,7 @@ class Grid(Form):
 
     noise: float = 0.0
 
-    def read(self, shards: Shards, name: str, device: torch.device) -> PackedMatrix:
+    def read(self, shards: Tensors, name: str, device: torch.device) -> PackedMatrix:
         def as_stored(weights: Tensor, scheme: Quantization) -> Ternary:
             if (ternary := read_grid(weights, scheme, self.noise)) is None:
                 raise BitMTPError(
@@ -67,7 +67,7 @@ class Packed(Form):
             f"{name}.scales": [(1 if self.scheme.per_tensor else groups, outputs)],
         }
 
-    def read(self, shards: Shards, name: str, device: torch.device) -> PackedMatrix:
+    def read(self, shards: Tensors, name: str, device: torch.device) -> PackedMatrix:
         codes, scales = (shards.read(f"{name}.{part}").to(device, copy=True) for part in ("codes", "scales"))
         if codes.dtype != torch.int8 or (codes & ~(codes << 1) & ~0b01010101).any():  # a field of 0b10
             raise _not_ternary(shards, f"{name}.codes")
@@ -83,16 +83,16 @@ class BitNetPacked(Form):
     def parts(self, name: str, shape: tuple[int, ...]) -> Parts:
         return {name: [(shape[0] // 4, shape[1])], f"{name}_scale": [(1,), ()]}
 
-    def read(self, shards: Shards, name: str, device: torch.device) -> PackedMatrix:
+    def read(self, shards: Tensors, name: str, device: torch.device) -> PackedMatrix:
         packed, scale = shards.read(name).to(device), shards.read(f"{name}_scale").to(device).view(1, 1)
         if packed.dtype != torch.uint8 or (packed & packed >> 1 & 0b01010101).any():  # a field of 0b11
             raise _not_ternary(shards, name)
         if scale.item() <= 0:
-            raise BitMTPError(f"tensor {name}_scale in {shards.folder} is not positive")
+            raise BitMTPError(f"tensor {name}_scale in {shards.path} is not positive")
         codes = torch.cat([packed >> shift & 3 for shift in (0, 2, 4, 6)]).to(torch.int8) - 1
         scale = 1 / scale.float() if self.scale_divides else scale
         return PackedMatrix.pack(Ternary(codes, scale), self.scheme.group_size)
 
 
-def _not_ternary(shards: Shards, name: str) -> BitMTPError:
+def _not_ternary(shards: Tensors, name: str) -> BitMTPError:
     return BitMTPError(f"tensor {name} in {shards.entries[name].file} does not hold packed ternary codes")

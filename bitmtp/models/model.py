@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from pydantic import NonNegativeInt
@@ -15,6 +16,9 @@ from bitmtp.quant.scheme import Quantization
 from bitmtp.quant.ternary import Ternary, ternarize
 from bitmtp.schema import BlockSize, Schema
 
+FORMAT_VERSION = 1
+MARKER_KEY = "bitmtp"
+Storage = Literal["grid", "packed"]
 Weights = Iterator[tuple[str, Weight]]
 
 
@@ -34,6 +38,16 @@ class Origin(Schema):
 
     name: str
     revision: str | None = None
+
+
+class Marker(Schema):
+    """What we add to config.json."""
+
+    format_version: int = FORMAT_VERSION
+    storage: Storage
+    quantization: Quantization | None  # None for a float model
+    drafting: Drafting | None
+    origin: Origin | None
 
 
 @dataclass(frozen=True)

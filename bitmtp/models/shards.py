@@ -1,5 +1,6 @@
 """A model folder's safetensors files, read and written a shard at a time."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,7 +21,32 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Shards:
+class Tensors(ABC):
+    """A model's stored tensors, by Transformers' names."""
+
+    path: Path
+    entries: dict[str, Entry]
+
+    def require(self, name: str, *shapes: tuple[int, ...]) -> None:
+        """Check that a tensor is there, with one of these shapes."""
+        if name not in self.entries:
+            raise BitMTPError(f"tensor {name} is missing from {self.path}")
+        file, shape = self.entries[name]
+        if shape not in shapes:
+            raise BitMTPError(f"tensor {name} in {file} has shape {list(shape)}, not {list(shapes[0])}")
+
+    def read(self, name: str, rows: int | None = None) -> Tensor:
+        """A tensor, or its first rows."""
+        tensor = self._read(name, rows)
+        if tensor.is_floating_point() and not all(bound.isfinite() for bound in tensor.aminmax()):
+            raise BitMTPError(f"tensor {name} in {self.entries[name].file} has values that are not finite")
+        return tensor
+
+    @abstractmethod
+    def _read(self, name: str, rows: int | None) -> Tensor: ...
+
+
+class Shards(Tensors):
     def __init__(self, folder: Path, stem: str) -> None:
         single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
         if single.is_file():
@@ -29,29 +55,16 @@ class Shards:
             files = [folder / Path(name).name for name in set(read_json(index).get("weight_map", {}).values())]
         else:
             raise BitMTPError(f"{folder} has no {single.name} or index of shards (pickles are never loaded)")
-        self.folder = folder
-        self.entries: dict[str, Entry] = {}
+        self.path, self.entries = folder, {}
         for file in sorted(files):
             with _opened(file) as shard:
                 names, self.metadata = shard.keys(), shard.metadata() or {}
                 self.entries |= {name: Entry(file, tuple(shard.get_slice(name).get_shape())) for name in names}
 
-    def require(self, name: str, *shapes: tuple[int, ...]) -> None:
-        """Check that a tensor is there, with one of these shapes."""
-        if name not in self.entries:
-            raise BitMTPError(f"tensor {name} is missing from {self.folder}")
-        file, shape = self.entries[name]
-        if shape not in shapes:
-            raise BitMTPError(f"tensor {name} in {file} has shape {list(shape)}, not {list(shapes[0])}")
-
-    def read(self, name: str, rows: int | None = None) -> Tensor:
-        """A tensor, or its first rows. Each read maps the file anew, so its pages leave with the tensor."""
-        file = self.entries[name].file
-        with _opened(file) as shard:
-            tensor = shard.get_tensor(name) if rows is None else shard.get_slice(name)[:rows]
-        if tensor.is_floating_point() and not all(bound.isfinite() for bound in tensor.aminmax()):
-            raise BitMTPError(f"tensor {name} in {file} has values that are not finite")
-        return tensor
+    def _read(self, name: str, rows: int | None) -> Tensor:
+        """Each read maps the file anew, so its pages leave with the tensor."""
+        with _opened(self.entries[name].file) as shard:
+            return shard.get_tensor(name) if rows is None else shard.get_slice(name)[:rows]
 
 
 @contextmanager

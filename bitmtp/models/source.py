@@ -1,9 +1,10 @@
-"""Finding a model's folder, on disk or on the Hub. Light to import, so that a wrong name fails at once."""
+"""Finding a model's folder or GGUF file, on disk or on the Hub. Light to import, so that a wrong name fails at once."""
 
+import glob
 import re
-from functools import partial
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from huggingface_hub import HfApi, constants, snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
@@ -17,54 +18,108 @@ HUB_FILES = ["*.json", "*.jinja", "*.safetensors", *LICENCE_FILES]  # no pickles
 # All that decides a model's tokens and logits.
 DEFINING_FILES = ["*.safetensors", "*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*"]
 MODEL_FOLDER = "model"  # within a training run
+HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
+HUB_GGUF = re.compile(rf"({HUB_ID})/(.+\.gguf)", re.IGNORECASE)
 
 
 class Source(NamedTuple):
     name: str  # as the user gave it
-    folder: Path
+    path: Path  # a folder or a GGUF file
     revision: str | None  # the Hub commit
 
+    @property
+    def folder(self) -> Path:
+        return self.path
+
+    @property
+    def public_name(self) -> str:
+        """Shared models carry no local path."""
+        return self.name if self.revision else (self.path if self.path.is_file() else self.path.resolve()).name
+
+    def defining_files(self) -> list[Path]:
+        if self.path.is_file():
+            return [self.path]
+        return [file for pattern in DEFINING_FILES for file in sorted(self.path.glob(pattern))]
+
     def content_hash(self) -> str:
-        return hash_files(file for pattern in DEFINING_FILES for file in sorted(self.folder.glob(pattern)))
+        return hash_files(self.defining_files())
 
 
 def locate(name: str | Path, revision: str | None = None, files: list[str] = HUB_FILES) -> Source:
-    """A model folder, a training run, or a Hub id, whose `files` are downloaded."""
+    """A model folder, a training run, a GGUF file, or a Hub id, whose `files` or GGUF are downloaded."""
     name = str(name)
-    folder = user_path(name)
-    if not folder.exists() and looks_like_hub_id(name):
-        folder = _download(name, revision, files)
-        return Source(name, folder, folder.name)
-    if not folder.is_dir():
-        raise BitMTPError(f"model path {name} is not a folder")
+    path = user_path(name)
+    repository, file = found.groups() if (found := HUB_GGUF.fullmatch(name)) else (name, None)
+    if not path.exists() and looks_like_hub_id(repository):
+        folder, file = _download(repository, file, revision, files)
+        return Source(name, folder / (file or ""), folder.name)
+    if not (path.is_dir() or path.is_file()):
+        raise BitMTPError(f"model path {name} is not a folder or a GGUF file")
     if revision is not None:
-        raise BitMTPError(f"a revision applies to Hub models, but {name} is a local folder")
-    for candidate in (folder, folder / MODEL_FOLDER):
-        if (candidate / "config.json").is_file():
-            return Source(name, candidate, None)
-    raise BitMTPError(f"{name} is not a model folder: it has no config.json")
+        raise BitMTPError(
+            f"a revision applies to Hub models, but {name} is a local {'file' if path.is_file() else 'folder'}"
+        )
+    if path.is_file():
+        return Source(name, path, None)
+    folder = next((folder for folder in (path, path / MODEL_FOLDER) if (folder / "config.json").is_file()), path)
+    if not (file := _only_gguf(name, _names_in(folder))) and not (folder / "config.json").is_file():
+        raise BitMTPError(f"{name} is not a model folder: it has no config.json or GGUF file")
+    return Source(name, folder / (file or ""), None)
 
 
 def looks_like_hub_id(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).parent.exists()
+    return bool(re.fullmatch(HUB_ID, name)) and not Path(name).parent.exists()
 
 
-def _download(repository: str, revision: str | None, files: list[str]) -> Path:
-    snapshot = partial(snapshot_download, repository, revision=revision, allow_patterns=files, ignore_patterns="*/*")
+def _names_in(folder: Path) -> list[str]:
+    return [entry.name for entry in folder.iterdir()]
+
+
+def _only_gguf(place: str, names: Iterable[str], wanted: str | None = None) -> str | None:
+    """The file to open among a folder's or a repository's, or None if the model is the folder itself."""
+    names = list(names)
+    choices = sorted(name for name in names if name.lower().endswith(".gguf"))
+    if wanted in choices:
+        return wanted
+    if not wanted and (not choices or any(name.endswith(".safetensors") for name in names)):
+        return None
+    listed = ", ".join(map(repr, choices)) or "none"
+    if wanted:
+        raise BitMTPError(f"{place} has no file {wanted}. Its GGUF files: {listed}")
+    if len(choices) > 1:
+        raise BitMTPError(f"{place} holds several GGUF files. Pass model.path={place}/FILE with one of {listed}")
+    return choices[0]
+
+
+def _download(repository: str, wanted: str | None, revision: str | None, files: list[str]) -> tuple[Path, str | None]:
+    """The snapshot's folder, and the GGUF in it if that is the model."""
+
+    def snapshot(file: str | None, **options: Any) -> Path:
+        patterns = (
+            {"allow_patterns": [glob.escape(file)]} if file else {"allow_patterns": files, "ignore_patterns": "*/*"}
+        )
+        return Path(snapshot_download(repository, revision=revision, **patterns, **options))
+
     try:
-        cached = Path(snapshot(local_files_only=True))
+        cached = snapshot(wanted, local_files_only=True)
     except LocalEntryNotFoundError:
         cached = None
-    answered = False
+    if cached and wanted and not (cached / wanted).is_file():
+        cached = None
+    info = None
     try:
         # A download would wait for ever where the Hub is silent. With a copy at hand, the client gives up sooner.
         timeout = min(constants.HF_HUB_ETAG_TIMEOUT, HUB_TIMEOUT_SECONDS) if cached else HUB_TIMEOUT_SECONDS
-        answered = bool(HfApi().model_info(repository, revision=revision, timeout=timeout))
-        return Path(snapshot())
+        info = HfApi().model_info(repository, revision=revision, timeout=timeout)
+        file = _only_gguf(repository, (sibling.rfilename for sibling in info.siblings or ()), wanted)
+        return snapshot(file), file
+    except BitMTPError:
+        raise
     except Exception as error:  # its HTTP library's errors share no base class across Hub versions
-        if cached and not answered:
-            return cached
+        if cached and not info:
+            return cached, wanted or _only_gguf(repository, _names_in(cached))
+        local = "file" if wanted else "folder"
         raise BitMTPError(
             f"could not fetch {repository} from the Hugging Face Hub ({briefly(error)}), and there "
-            "is no such folder. To use a local copy, pass model.path=FOLDER"
+            f"is no such {local}. To use a local copy, pass model.path={local.upper()}"
         ) from error

@@ -1,4 +1,4 @@
-path: null # a folder, a run or a Hub id; null is random weights at `shape` or, with no shape, the newest run
+path: null # a folder, run, GGUF file or Hub id; null is random weights at `shape` or, with no shape, the newest run
 revision: null # a Hub branch, tag or commit
 weights: auto # for files that do not say: latent (quantise on load) or float (run as they are)
 int8_activations: null # null keeps the model's own setting, which starts as true

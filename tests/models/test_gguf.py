@@ -14,7 +14,8 @@ from transformers import PreTrainedTokenizerFast, Qwen2Tokenizer
 
 from bitmtp import BitMTPError, Engine
 from bitmtp.models.checkpoint import Checkpoint
-from bitmtp.models.gguf import _blocks, save_gguf
+from bitmtp.models.gguf.blocks import Q2_0, encode
+from bitmtp.models.gguf.writer import save_gguf
 from bitmtp.models.source import locate
 from bitmtp.quant.packing import PackedMatrix
 from bitmtp.quant.ternary import Ternary
@@ -41,7 +42,7 @@ def test_q4_0_holds_every_weight_exactly(tmp_path, form):
 
 def test_q2_0_blocks_have_the_documented_bytes():
     codes = torch.tensor([[-1, 0, 1, 1] + [0] * 123 + [-1]], dtype=torch.int8)
-    blocks = _blocks(PackedMatrix.pack(Ternary(codes, torch.tensor([[1.5]])), 128), "q2_0").numpy().tobytes()
+    blocks = encode(PackedMatrix.pack(Ternary(codes, torch.tensor([[1.5]])), 128), Q2_0).numpy().tobytes()
     assert blocks == b"\x00\x3e" + bytes([0b10100100] + [0x55] * 15) + b"\x00\x3e" + bytes([0x55] * 15 + [0b00010101])
 
 

@@ -1,0 +1,1 @@
+"""GGUF, llama.cpp's format of one file for a model."""

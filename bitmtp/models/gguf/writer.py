@@ -1,0 +1,93 @@
+"""Writing GGUF files for llama.cpp."""
+
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+
+from bitmtp.errors import BitMTPError
+from bitmtp.files import staged
+from bitmtp.models.architecture import Architecture
+from bitmtp.models.chat import Chat
+from bitmtp.models.gguf.blocks import WRITTEN, WrittenType, encode
+from bitmtp.models.gguf.reader import LICENCE_KEY, SAMPLING_KEYS, Record
+from bitmtp.models.gguf.tensors import stored_names, stored_order
+from bitmtp.models.gguf.tokenizer import write_tokenizer
+from bitmtp.models.model import MARKER_KEY, Marker, Model
+from bitmtp.quant.packing import PackedMatrix, slabs
+
+FILE_TYPES: dict[WrittenType, int] = {"q2_0": 41, "q4_0": 2}  # llama.cpp's; the `gguf` package has no Q2_0 yet
+
+
+def save_gguf(
+    model: Model, chat: Chat, path: Path, block_type: WrittenType, licence: str, generation: dict[str, Any]
+) -> float:
+    """Write the file, and return the largest error of a weight as a share of its matrix's largest.
+
+    That is zero unless a scale does not fit the fp16 in which both block types store it.
+    """
+    architecture, config, kind = model.architecture, model.architecture.config, WRITTEN[block_type]
+    marker = Marker(
+        storage="packed", quantization=model.require_ternary(), drafting=model.drafting, origin=model.origin
+    )
+    if config.model_type == "bitnet" or config.hidden_act != "silu":
+        raise BitMTPError(
+            f"llama.cpp does not compute {config.model_type} with {config.hidden_act} as we do. GGUF export covers "
+            "Llama and Qwen3 with SiLU; use format=packed"
+        )
+    names, worst = stored_names(architecture), 0.0
+    with staged(path) as draft:
+        writer = gguf.GGUFWriter(draft, config.model_type)
+        writer.add_file_type(FILE_TYPES[block_type])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        if licence:
+            writer.add_string(LICENCE_KEY, licence)
+        _describe_architecture(writer, architecture)
+        tokenizer = write_tokenizer(writer, chat, config.vocab_size, generation)
+        for name, key in SAMPLING_KEYS.items():
+            if generation.get(name) is not None:
+                getattr(writer, f"add_sampling_{key}")(generation[name])
+        record = Record(marker=marker, generation=generation | {"eos_token_id": chat.eos_ids}, tokenizer=tokenizer)
+        writer.add_string(MARKER_KEY, record.model_dump_json())
+        for name, weight in model.weights(torch.device("cpu")):
+            if (order := stored_order(architecture, name, weight.shape[0])) is not None:
+                weight = weight[order]
+            if not isinstance(weight, PackedMatrix):
+                writer.add_tensor(names[name], weight.float().numpy())
+                continue
+            scales = weight.scales.float()
+            worst = max(worst, float(((scales.half() - scales).abs().max() / scales.max()).nan_to_num(0)))
+            blocks = torch.cat([encode(weight[rows], kind) for rows in slabs(weight.shape)])
+            writer.add_tensor(names[name], blocks.numpy(), raw_shape=weight.shape, raw_dtype=kind.id)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+    return worst
+
+
+def _describe_architecture(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
+    config, rope = architecture.config, architecture.config.rope_parameters
+    writer.add_context_length(architecture.context)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(architecture.head_size)
+    writer.add_value_length(architecture.head_size)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_dimension_count(architecture.head_size)
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] == "default":
+        return
+    plain = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
+    usual = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+    if unusual := sorted(key for key in rope.keys() - plain if rope[key] not in (None, usual.get(key))):
+        raise BitMTPError(f"GGUF export does not implement {rope['rope_type']} RoPE with {', '.join(unusual)}")
+    writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+    writer.add_rope_scaling_factor(rope["factor"])
+    if rope["rope_type"] == "yarn":
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
