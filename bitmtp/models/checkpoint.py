@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from bitmtp.errors import BitMTPError, one_line
-from bitmtp.files import check_version, durable, read_json, staged, write_json
+from bitmtp.files import check_version, durable, hash_files, read_json, staged, write_json
 from bitmtp.models.architecture import FAMILIES, Architecture
 from bitmtp.models.chat import Chat
 from bitmtp.models.detection import AUTHORS_KEYS, authors_drafting, detect_form
@@ -33,6 +33,7 @@ from bitmtp.schema import require_choice
 
 log = logging.getLogger(__name__)
 GENERATION_FILE = "generation_config.json"
+CHECKSUMS_FILE = "checksums.json"
 
 
 class ModelFolder:
@@ -206,29 +207,42 @@ def save_model(
         write_shards(_tensors(model.checked_weights(device), storage), draft, stem)
         if model.drafter:
             save_drafter(model.drafter, draft, device)
-        write_json(draft / "config.json", config.to_dict() | extra)
+        write_json(draft / "config.json", config.to_dict() | extra | {"_name_or_path": ""})  # its author's local path
         generation = inherited.generation if inherited else {}
         write_json(draft / GENERATION_FILE, generation | {"eos_token_id": list(chat.eos_ids)})
         chat.tokenizer.save_pretrained(draft)
         if inherited:
             copy_licences(inherited, draft)
         _back_up_edits(folder, draft)
+        if storage == "grid":  # a run refreshes this folder, and must tell its own weights from a user's
+            hashes = {file.name: hash_files([file]) for file in sorted(draft.glob("*.safetensors"))}
+            write_json(draft / CHECKSUMS_FILE, {"format_version": 1, "xxh3_128": hashes})
 
 
 def _back_up_edits(folder: Path, draft: Path) -> None:
     """A run changes nothing in its model's folder but the weights, so any other file that differs is the user's."""
     for ours in list(draft.rglob("*")):
         theirs = folder / ours.relative_to(draft)
-        if ours.suffix != ".safetensors" and theirs.is_file() and _substance(theirs) != _substance(ours):
+        if theirs.is_file() and _is_edited(theirs, ours):
             backups = (f"saved-{number}-{ours.name}.bak" for number in count(1))
             backup = next(name for name in backups if not (folder / name).exists())
             shutil.copyfile(theirs, draft / backup)
             log.warning(f"{theirs} is not as this run writes it, and is kept as {backup}")
 
 
+def _is_edited(theirs: Path, ours: Path) -> bool:
+    if ours.suffix != ".safetensors":
+        return _substance(theirs) != _substance(ours)
+    if not (checksums := theirs.with_name(CHECKSUMS_FILE)).exists():  # before 0.8, or before the first checkpoint
+        return not theirs.with_name("config.json").exists()
+    return hash_files([theirs]) != read_json(checksums).get("xxh3_128", {}).get(theirs.name)
+
+
 def _substance(file: Path) -> bytes:
     """Without Transformers' notes on how it was loaded, which differ after a resumption or an upgrade."""
-    return re.sub(rb',?\s*"(transformers_version|is_local|local_files_only)": [^,\n]*', b"", file.read_bytes())
+    return re.sub(
+        rb',?\s*"(transformers_version|is_local|local_files_only|_name_or_path)": [^,\n]*', b"", file.read_bytes()
+    )
 
 
 def copy_licences(source: ModelFolder | GgufFile, target: Path) -> None:
