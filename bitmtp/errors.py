@@ -4,6 +4,8 @@ from textwrap import shorten
 
 from pydantic import ValidationError
 
+from bitmtp.text import escape_terminal
+
 
 class BitMTPError(ValueError):
     """Something that the user can put right. The message names the cause in one line."""
@@ -20,7 +22,7 @@ def one_line(error: BaseException) -> str:
             return str(first["ctx"]["error"])
         given = "" if first["type"] == "missing" else f" (got {first['input']!r})"
         return f"{'.'.join(map(str, first['loc']))}: {first['msg']}{given}"
-    return " ".join(str(error).split()) or type(error).__name__
+    return escape_terminal(" ".join(str(error).split())) or type(error).__name__
 
 
 def briefly(error: BaseException) -> str:

@@ -55,6 +55,11 @@ def check_version(record: dict[str, Any], known: int, path: Path) -> None:
         )
 
 
+def differing_keys(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    """Those of `wanted` that have another value in a record that was read from JSON."""
+    return [key for key, value in json.loads(json.dumps(wanted)).items() if stored.get(key) != value]
+
+
 def hash_files(paths: Iterable[Path]) -> str:
     digest = xxhash.xxh3_128()
     for path in paths:
@@ -147,12 +152,12 @@ def _move_back(old: Path, target: Path) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keeps a second process out of a job's folder."""
+def locked(folder: Path, output: Path | None = None) -> Iterator[None]:
+    """Keeps a second process out of a job's folder. The refusal names its `output`, if that lies elsewhere."""
     try:
         lock = FileLock(folder / LOCK).acquire(blocking=False)
     except Timeout:
-        raise BitMTPError(f"another process is working in {folder}") from None
+        raise BitMTPError(f"another process is working in {output or folder}") from None
     with lock:
         yield
 
@@ -166,9 +171,10 @@ def open_text(path: Path) -> IO[str]:
     return path.open(encoding="utf-8-sig")
 
 
-def json_objects(file: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+def json_objects(file: IO[str], string_key: str | None = None) -> Iterator[tuple[int, dict[str, Any]]]:
     """The objects in an array, or one after another as in JSON Lines, each with the line on which it starts.
 
+    With `string_key`, a string counts as an object that holds it under that key.
     `json.load` would hold the whole file. ijson refuses the NaN that Python writes, and turns half an emoji into "?".
     """
     decode, text = json.JSONDecoder().raw_decode, file.read(BLOCK)
@@ -194,6 +200,8 @@ def json_objects(file: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
             where = f", on line {line + further}" if further else ""
             found = text[error.pos : error.pos + 20].partition("\n")[0]
             raise ValueError(f"line {line} is not JSON ({error.msg}{where}: {found!r})") from None
+        if string_key and isinstance(record, str):
+            record = {string_key: record}
         if not isinstance(record, dict):
             raise ValueError(f"line {line} is not a JSON object")
         yield line, record

@@ -21,8 +21,8 @@ from bitmtp.errors import BitMTPError
 from bitmtp.files import user_path
 
 OWN_CONFIGS = "configs"  # in the working directory
-PATH_KEYS = {"path", "out", "new_out", "data_dir", "include_path"}
-NAME_KEYS = PATH_KEYS | {"revision", "name"}  # text, even if it looks like a number
+PATH_KEYS = {"path", "out", "new_out", "data_dir", "include_path", "prompts"}
+NAME_KEYS = PATH_KEYS | {"revision", "name", "column"}  # text, even if it looks like a number
 STOP_KEYS = {"stop", "until"}  # only here is \n a line end: paths and LaTeX have backslashes of their own
 QUOTED = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
 BARE = r"(?:\$\{.*?\}|[^\[\]{},])+"

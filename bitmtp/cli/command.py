@@ -18,6 +18,7 @@ from bitmtp.cli.help import help_text
 from bitmtp.cli.sweeps import JobFailed, current_sweep, sweep_job
 from bitmtp.errors import BitMTPError
 from bitmtp.schema import Schema
+from bitmtp.text import escape_terminal
 
 Settings = TypeVar("Settings", bound=Schema)
 
@@ -26,6 +27,7 @@ def run_command(config_name: str, schema: type[Settings], run: Callable[[Setting
     """Call `run` with the checked settings of each job. A sweep carries on past a failed job, then fails."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves errors to us
     OmegaConf.register_new_resolver("help", lambda _root_: help_text(config_name, _root_), replace=True)
+    OmegaConf.register_new_resolver("or", lambda value, default: value or default, replace=True)
 
     def job(config: DictConfig) -> None:
         """A launcher may run this in another process, on another machine."""
@@ -42,6 +44,11 @@ def run_command(config_name: str, schema: type[Settings], run: Callable[[Setting
             hydra.main(config_path="pkg://bitmtp.configs", config_name=config_name, version_base="1.3")(job)()
         except JobFailed as first:
             raise BitMTPError(first.with_the_others()) from None
+
+
+def note(text: str) -> None:
+    """To standard error, so that standard output holds only the result."""
+    print(escape_terminal(text), file=sys.stderr)
 
 
 def quieten_libraries() -> None:

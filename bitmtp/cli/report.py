@@ -6,6 +6,7 @@ from pathlib import Path
 from bitmtp.cli.errors import plain_errors
 from bitmtp.errors import BitMTPError
 from bitmtp.files import read_json, require_unused, staged, user_path, write_json
+from bitmtp.text import escape_markdown
 from bitmtp.tracking import LoggerSettings
 
 MARKER = "report.json"
@@ -13,7 +14,7 @@ MARKER = "report.json"
 
 def run(arguments: Namespace) -> None:
     from bitmtp.reporting.comparison import compare
-    from bitmtp.reporting.formats import escape_markdown, file_name, to_csv, to_latex, to_markdown
+    from bitmtp.reporting.formats import file_name, to_csv, to_latex, to_markdown
     from bitmtp.reporting.page import render
     from bitmtp.reporting.plots import draw, to_svg
     from bitmtp.reporting.tables import main_table, notes, numbers_table, shown_tables

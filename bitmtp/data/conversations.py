@@ -38,6 +38,7 @@ EXCHANGES = (
 PASSAGES = ("input", "context", "passage")  # they join the prompt
 CHOICES = ("choices", "options")
 SYSTEMS = ("system", "system_prompt")
+TOOLS = ("tools", "functions")
 VERDICTS = ("label", "kto_tag", "correct", "is_correct", "weight")  # on a record's replies
 TURN_VERDICTS = {"weight", "train", "label"}  # on one of them
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
@@ -73,8 +74,7 @@ class RecordReader:
         turns = self._turns(only_prompts)
         if isinstance(turns, str):
             return turns
-        if media := self._filled(MEDIA):
-            raise Unusable(f"with pictures or sound under {media[0]}")
+        self._refuse_media()
         for name in self._filled(VERDICTS):
             if (verdict := plain(self._peek(name))) in BAD and not only_prompts:
                 raise Unusable(f"whose {name} marks the reply as bad (if it means something else: data.columns.ignore)")
@@ -82,11 +82,7 @@ class RecordReader:
                 self._take(name)
         if only_prompts and turns and read_role(turns[-1]) != "assistant":
             turns = [*turns, PLACEHOLDER]
-        conversation = read_conversation(turns, self._take("tools", "functions"))
-        messages = conversation.messages
-        if not any(message["role"] == "system" for message in messages):
-            system = read_text(self._take(*([plain(self.columns.system)] if self.columns.system else SYSTEMS)))
-            messages[:0] = [{"role": "system", "content": system}] if system else []
+        messages, _ = conversation = self._conversation(turns)
         for index, message in enumerate(messages):
             if message["role"] == "assistant" and (index == 0 or _is_only_context(message)):
                 message["weight"] = 0
@@ -94,6 +90,31 @@ class RecordReader:
                 self.unused[f"{key} (in messages)"] = message[key]
         if not any(message["role"] == "assistant" and message.get("weight") != 0 for message in messages):
             raise Unusable("without a reply")
+        return conversation
+
+    def read_prompt(self) -> Conversation:
+        """What the record asks: its turns, less a last reply. A document is a user's message."""
+        turns = self._turns(only_prompts=True)
+        self._refuse_media()
+        if isinstance(turns, str):
+            turns = [{"role": "user", "content": turns}]
+        messages, _ = conversation = self._conversation(turns)
+        if messages and messages[-1]["role"] == "assistant":
+            messages.pop()
+        if not any(message["role"] == "user" for message in messages):
+            raise Unusable("without a user's message")
+        return conversation
+
+    def _refuse_media(self) -> None:
+        if media := self._filled(MEDIA):
+            raise Unusable(f"with pictures or sound under {media[0]}")
+
+    def _conversation(self, turns: list[Any]) -> Conversation:
+        """With the record's tools and system prompt."""
+        messages, _ = conversation = read_conversation(turns, self._take(*TOOLS))
+        if not any(message["role"] == "system" for message in messages):
+            system = read_text(self._take(*([plain(self.columns.system)] if self.columns.system else SYSTEMS)))
+            messages[:0] = [{"role": "system", "content": system}] if system else []
         return conversation
 
     def _turns(self, only_prompts: bool) -> list[Any] | str:

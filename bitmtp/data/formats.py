@@ -4,6 +4,7 @@ import csv
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, count, islice, product
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 
 from bitmtp.data.paths import ARROW, JSON, TABLES, TEXT, suffix
+from bitmtp.data.settings import Corpus
+from bitmtp.errors import BitMTPError, briefly
 from bitmtp.files import json_objects, open_text
 
 Record = dict[str, Any]
@@ -30,8 +33,11 @@ UNREADABLE = {
 }
 
 
-def read_file(path: Path, known_columns: Collection[str] = ()) -> Numbered:
-    """`known_columns`, in lower case, tell a table's header from the titles above it."""
+def read_file(path: Path, known_columns: Collection[str] = (), string_key: str | None = None) -> Numbered:
+    """`known_columns`, in lower case, tell a table's header from the titles above it.
+
+    With `string_key`, a bare JSON string or a line of a text file is a record, which holds it under that key.
+    """
     with path.open("rb") as file:
         start = file.read(32)
     for signatures, kind in UNREADABLE.items():
@@ -46,13 +52,25 @@ def read_file(path: Path, known_columns: Collection[str] = ()) -> Numbered:
     # Spreadsheets and scripts also save records as .txt, which must not be learnt as prose.
     if suffix(path) in JSON or (suffix(path) not in TABLES and re.match(r'\[?\s*\{\s*"', opening)):
         with open_text(path) as file:
-            yield from json_objects(file)
+            yield from json_objects(file, string_key)
     elif suffix(path) in TABLES or _count_known(first_cells, known_columns) > 1:
         yield from _table(path, known_columns)
     elif suffix(path) in TEXT:
-        yield from _text(path)
+        yield from _lines(path, string_key) if string_key else _text(path)
     else:
         raise ValueError(f"its name ends in none of {', '.join(JSON + TABLES + ARROW + TEXT)}")
+
+
+@contextmanager
+def reading(source: Corpus | Path, place: str = "") -> Iterator[None]:
+    try:
+        yield
+    except BitMTPError:
+        raise
+    except UnicodeDecodeError:
+        raise BitMTPError(f"cannot read {source}: it is not UTF-8 text; save it as that, or as Parquet") from None
+    except Exception as error:  # each format and transport has its own
+        raise BitMTPError(f"cannot read {source}{place}: {briefly(error.__cause__ or error)}") from error
 
 
 def numbered(rows: Iterable[Record], indices: Iterable[int] | None = None) -> Numbered:
@@ -84,6 +102,11 @@ def _text(path: Path) -> Numbered:
             if piece.strip():
                 yield line, {"text": piece.rstrip().lstrip("\n")}
             line += piece.count("\n")
+
+
+def _lines(path: Path, key: str) -> Numbered:
+    with open_text(path) as file:
+        yield from ((number, {key: line.removesuffix("\n")}) for number, line in enumerate(file, 1) if line.strip())
 
 
 def _table(path: Path, known_columns: Collection[str]) -> Numbered:

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -19,11 +18,10 @@ from huggingface_hub.file_download import repo_folder_name
 
 from bitmtp.data.cache import cache_key
 from bitmtp.data.conversations import layout_columns
-from bitmtp.data.formats import Numbered, Record, numbered, read_file
+from bitmtp.data.formats import Numbered, Record, numbered, read_file, reading
 from bitmtp.data.paths import ARROW, RECORDS, local_files, suffix
 from bitmtp.data.settings import EMBEDDED, Corpus
 from bitmtp.data.stories import stories
-from bitmtp.errors import BitMTPError, briefly
 from bitmtp.files import hash_files
 
 log = logging.getLogger(__name__)
@@ -50,7 +48,7 @@ class Records:
     dataset: Dataset | None = None  # from the Hub
 
     def __iter__(self) -> Numbered:
-        with _reading(self.corpus):
+        with reading(self.corpus):
             if self.sample is None or self.sample.seed is None:
                 yield from islice(self.read(), self.sample and self.sample.size)
             elif self.dataset is not None:
@@ -76,7 +74,7 @@ def open_records(corpus: Corpus, seed: int | None = 0, commit: str | None = None
     if corpus.path == EMBEDDED:
         return records(EMBEDDED, "record", lambda: numbered(_embedded()))
     if (files := local_files(corpus)) is None:
-        with _reading(corpus, " from the Hub (for a local copy, pass data.path=FILE)"):
+        with reading(corpus, " from the Hub (for a local copy, pass data.path=FILE)"):
             dataset = load_dataset(corpus.path, corpus.name, split=corpus.split, revision=commit or corpus.revision)
         return records(dataset._fingerprint, "record", lambda: numbered(dataset), dataset)
     if files.left_out:
@@ -109,18 +107,6 @@ def _version(files: list[Path]) -> str:
 def _read_files(files: list[Path], known_columns: set[str]) -> Numbered:
     shared = commonpath(files)
     for file in files:
-        with _reading(file):
+        with reading(file):
             records, name = read_file(file, known_columns), file.relative_to(shared)
             yield from records if len(files) == 1 else ((f"{number} of {name}", record) for number, record in records)
-
-
-@contextmanager
-def _reading(source: Corpus | Path, place: str = "") -> Iterator[None]:
-    try:
-        yield
-    except BitMTPError:
-        raise
-    except UnicodeDecodeError:
-        raise BitMTPError(f"cannot read {source}: it is not UTF-8 text; save it as that, or as Parquet") from None
-    except Exception as error:  # each format and transport has its own
-        raise BitMTPError(f"cannot read {source}{place}: {briefly(error.__cause__ or error)}") from error

@@ -11,7 +11,7 @@ from typing import Any
 from bitmtp.errors import AlreadyDone, BitMTPError
 from bitmtp.evaluation.published import SIZES
 from bitmtp.evaluation.task import Sample
-from bitmtp.files import check_version, locked, read_json, require_unused, staged, write_json
+from bitmtp.files import check_version, differing_keys, locked, read_json, require_unused, staged, write_json
 from bitmtp.models.messages import RENDERING_VERSION
 
 FORMAT_VERSION = 3
@@ -57,7 +57,7 @@ def claimed(folder: Path, conditions: dict[str, Any]) -> Iterator[None]:
 
 
 def _require_same(folder: Path, held: dict[str, Any], wanted: dict[str, Any]) -> None:
-    differing = [key for key, value in json.loads(json.dumps(wanted)).items() if held.get(key) != value]
+    differing = differing_keys(held, wanted)
     if {"prompt_version", "scoring_version"}.intersection(differing):
         raise BitMTPError(
             f"{folder} already holds an evaluation by another version of BitMTP, whose prompts or scoring differ; "

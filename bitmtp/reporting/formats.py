@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
+from bitmtp.text import escape_markdown
+
 
 class Table(NamedTuple):
     header: list[str]
@@ -15,11 +17,6 @@ class Table(NamedTuple):
 
 def file_name(title: str) -> str:
     return title.lower().replace(" ", "_")
-
-
-def escape_markdown(text: str) -> str:
-    # Brackets make a link only before a parenthesis, and an underscore within a word is plain.
-    return re.sub(r"([\\|`*<&$~]|\](?=\()|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
 
 
 def to_markdown(table: Table) -> str:
