@@ -17,6 +17,7 @@ from tqdm import tqdm
 from bitmtp.devices import clock
 from bitmtp.errors import BitMTPError
 from bitmtp.schema import require_choice
+from bitmtp.text import escape_markdown
 from bitmtp.training.distributed import local
 from bitmtp.training.runs import BEST_FOLDER
 
@@ -138,9 +139,10 @@ class Summary(Callback):
     def __init__(self) -> None:
         self.first: dict[str, float] = {}
         self.latest: dict[str, float] = {}
+        self.validated_step: int | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"first": self.first, "latest": self.latest}
+        return {"first": self.first, "latest": self.latest, "validated_step": self.validated_step}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         vars(self).update(state_dict)
@@ -151,12 +153,13 @@ class Summary(Callback):
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         self._note(trainer)
+        self.validated_step = trainer.global_step
         if trainer.sanity_checking:  # our validation at step 0, which Lightning does not log
             self.first = dict(self.latest)
             for logger in trainer.loggers:
                 logger.log_metrics(self.first, 0)
 
-    def table(self, step: int) -> str:
+    def table(self, step: int, markdown: bool = False) -> str:
         """The held-out figures of the original, of step 0 and of the end, side by side."""
         columns = {"step 0": self.first, f"step {step:,}": self.latest}
         if "val/original_loss" in self.latest:
@@ -164,8 +167,9 @@ class Summary(Callback):
             columns = {"original": original | {"val/start_agreement": 1.0}} | columns
         of_tasks = [name for name in self.latest if name.count("/") > 1 and name.startswith("val/")]
         names = [name for name in (*SUMMARISED, *of_tasks) if name in self.latest]
-        rows = [[name.removeprefix("val/"), *(column.get(name) for column in columns.values())] for name in names]
-        return tabulate(rows, ["held out", *columns], floatfmt=".3f")
+        label, style = (escape_markdown, "github") if markdown else (str, "simple")
+        rows = [[label(name.removeprefix("val/")), *(col.get(name) for col in columns.values())] for name in names]
+        return tabulate(rows, ["held out", *columns], style, floatfmt=".3f")
 
     def damage(self) -> str | None:
         """A warning, if the model has become much worse than the original."""

@@ -4,6 +4,7 @@ import logging
 import pickle
 import signal
 import zipfile
+from collections.abc import Callable
 from io import BytesIO
 from pathlib import Path
 from time import monotonic
@@ -99,8 +100,8 @@ class Checkpointer(Checkpoint):
     Weights are saved only once a further batch has given them a finite gradient: just before the next update.
     """
 
-    def __init__(self, settings: TrainSettings, signals: Signals) -> None:
-        self.out, self.options, self.signals = settings.out, settings.trainer, signals
+    def __init__(self, settings: TrainSettings, signals: Signals, write_card: Callable[[Trainer, Path], None]) -> None:
+        self.out, self.options, self.signals, self.write_card = settings.out, settings.trainer, signals, write_card
         self.saved_step, self.saved_at, self.finished = 0, monotonic(), False
 
     def state_dict(self) -> dict[str, Any]:
@@ -155,5 +156,6 @@ class Checkpointer(Checkpoint):
         if resumable:
             trainer.save_checkpoint(self.out / RESUME, weights_only=False)
         module.save_model(self.out / MODEL_FOLDER)
+        self.write_card(trainer, self.out / MODEL_FOLDER)
         trainer.strategy.barrier()
         self.saved_step, self.saved_at = trainer.global_step, monotonic()

@@ -1,5 +1,6 @@
 """Training a ternary drafter for a frozen model, and what it measures on held-out replies."""
 
+import re
 import shutil
 from dataclasses import replace
 from functools import partial
@@ -13,13 +14,14 @@ from torch import Tensor, nn
 from bitmtp.data.blocks import Blocks
 from bitmtp.data.steps import StepData
 from bitmtp.engine.modes import default_rows
-from bitmtp.files import staged
+from bitmtp.files import read_json, staged, write_json
 from bitmtp.kernels.reference import pair_chances, pair_scores, side_by_side
 from bitmtp.models.architecture import FINAL_NORM
 from bitmtp.models.checkpoint import save_drafter, save_model
 from bitmtp.models.drafter import CANDIDATES, DRAFTER_FILE, Drafter, ModelHash, new_drafter_config, tapped_layers
 from bitmtp.models.model import Model, rounded_weights
-from bitmtp.models.source import HUB_FILES
+from bitmtp.models.shards import Shards
+from bitmtp.models.source import LICENCE_FILES
 from bitmtp.quant.packing import dense
 from bitmtp.training.drafter_network import DrafterNetwork, Drafts
 from bitmtp.training.module import TernaryModule
@@ -33,6 +35,13 @@ from bitmtp.training.start import Start
 TAUGHT_TOKENS, SHARPNESS = 4, 4.0  # a row learns the model's top tokens, with their probabilities to this power
 LEAST_REACH = 0.5  # the share of a row's weight that the next keeps, even if the draft was hopeless
 FIRST_GAIN = 0.3  # of the model's final norm: a new drafter should not start out sure
+# Beside its weights, a float model's folder may hold anything, and the run's folder is made to be published.
+MODEL_FILES = (
+    "config.json", "generation_config.json", "model.safetensors.index.json", "tokenizer.json", "tokenizer_config.json",
+    "special_tokens_map.json", "added_tokens.json", "vocab.json", "chat_template.jinja", "chat_template.json",
+    *LICENCE_FILES,
+)  # fmt: skip
+LOCAL_PATH_KEY = re.compile("_?name_or_path|.*_file")  # where Transformers notes what it loaded
 
 
 class Candidates(NamedTuple):
@@ -55,8 +64,8 @@ class BlockLosses(NamedTuple):
 class DrafterModule(TernaryModule):
     def __init__(self, settings: TrainSettings, start: Start, schedule: Schedule, plan: ExecutionPlan) -> None:
         super().__init__(settings, start.scheme, schedule, plan)
-        assert start.original and start.folder and settings.objective.drafter
-        self.original, self.source, self.chat = start.original, start.folder, start.chat
+        assert start.original and start.path and settings.objective.drafter
+        self.original, self.source, self.chat = start.original, start.path, start.chat
         self.options = settings.objective.drafter
 
     def setup(self, stage: str) -> None:
@@ -122,12 +131,11 @@ class DrafterModule(TernaryModule):
             return
         if (folder / DRAFTER_FILE).exists():
             return save_drafter(drafter, folder, device)
-        if model.quantization:
+        if model.quantization or self.source.is_file():
             return save_model(model, self.chat, folder, "packed", self.source, device)
         with staged(folder) as draft:
             draft.mkdir()
-            for file in {file for pattern in HUB_FILES for file in self.source.glob(pattern) if file.is_file()}:
-                shutil.copyfile(file, draft / file.name)
+            _copy_model(self.source, draft)
             save_drafter(drafter, draft, device)
 
     def _tap(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -236,3 +244,13 @@ def _walk(accepted: Tensor, is_real: Tensor) -> Tensor:
         gained = (accepted.gather(1, inside) + 1) * goes_on
         at, totals = at + gained, totals + torch.stack([gained.sum(), goes_on.sum()])
     return totals
+
+
+def _copy_model(source: Path, target: Path) -> None:
+    weights = {entry.file for entry in Shards(source, "model").entries.values()}
+    for file in weights | {file for pattern in MODEL_FILES for file in source.glob(pattern) if file.is_file()}:
+        shutil.copyfile(file, target / file.name)
+    for path in target.glob("*config.json"):
+        config = read_json(path)
+        if local := {key for key, value in config.items() if value and LOCAL_PATH_KEY.fullmatch(key)}:
+            write_json(path, {key: value for key, value in config.items() if key not in local})

@@ -17,9 +17,8 @@ from bitmtp.data.preview import CLOSE, OPEN, marked
 from bitmtp.data.records import Records, cached_commits, open_records
 from bitmtp.data.settings import Corpus, DataSettings
 from bitmtp.errors import BitMTPError
-from bitmtp.files import read_json
 from bitmtp.models.architecture import STATED, Architecture
-from bitmtp.models.checkpoint import Checkpoint
+from bitmtp.models.checkpoint import Checkpoint, model_files
 from bitmtp.models.messages import RENDERING_VERSION
 from bitmtp.models.source import MODEL_FOLDER, locate
 from bitmtp.training.checkpoints import read_progress
@@ -144,7 +143,7 @@ def _open_model(settings: TrainSettings, pinned: Inputs, device: torch.device, r
     model = settings.model
     source = locate(model.path, pinned.model_commit or model.revision, ["config.json"]) if model.path else None
     if source:
-        architecture = Architecture.from_dict(read_json(source.folder / "config.json"))
+        architecture = Architecture.from_dict(model_files(source.path).config)
     else:
         architecture = random_architecture(model, settings.objective)
     if not settings.dry_run:

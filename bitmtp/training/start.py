@@ -40,7 +40,7 @@ class Start:
     chat: Chat
     drafting: Drafting | None
     original: Model | None = None  # before any rounding
-    folder: Path | None = None  # the original's
+    path: Path | None = None  # the original's folder or GGUF file
     stored_latent: Callable[[str], Tensor | None] = lambda name: None  # behind a matrix of a ternary original
     frozen: bool = False  # only a drafter is trained, and `scheme` is the drafter's
 
@@ -106,7 +106,7 @@ def from_checkpoint(
                 f"{checkpoint.source.name} has a drafter of {earlier.layers} layers and {earlier.drafts} drafts: "
                 "continue it with those, or start from the model without it"
             )
-        return Start(model.architecture, scheme, chat, None, model, checkpoint.source.folder, frozen=True)
+        return Start(model.architecture, scheme, chat, None, model, checkpoint.source.path, frozen=True)
     scheme = model.quantization or new_quantization(model.architecture, settings)
     settings.require_agreement(scheme)
     run_latents = {} if resumed else _latents_of_its_run(checkpoint)
@@ -124,12 +124,12 @@ def from_checkpoint(
     if drafting:  # a mask token that the vocabulary had to gain may lie past the embedding
         config.vocab_size = max(config.vocab_size, drafting.mask_token_id + 1)
     architecture = replace(model.architecture, config=config)
-    return Start(architecture, resumed or scheme, chat, drafting, model, checkpoint.source.folder, stored_latent)
+    return Start(architecture, resumed or scheme, chat, drafting, model, checkpoint.source.path, stored_latent)
 
 
 def _latents_of_its_run(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """Those in the resume checkpoint beside a run's model folder, if they round to its very weights."""
-    folder, scheme = checkpoint.source.folder.resolve(), checkpoint.model.quantization
+    folder, scheme = checkpoint.source.path.resolve(), checkpoint.model.quantization
     is_trained = folder.name == MODEL_FOLDER and checkpoint.marker and checkpoint.marker.storage == "grid"
     if not (is_trained and scheme and (progress := read_progress(folder.parent))):
         return {}

@@ -27,6 +27,7 @@ from bitmtp.training.callbacks import (
     Throughput,
     require_monitored,
 )
+from bitmtp.training.card import ModelCard
 from bitmtp.training.checkpoints import Checkpointer, ResumeIO
 from bitmtp.training.data import ChatDataModule
 from bitmtp.training.distributed import Ranks
@@ -118,8 +119,10 @@ def _run_on_rank(
             if run := stack.enter_context(wandb_run(settings.logger, settings.out, "train", config)):
                 run.define_metric("*", step_metric="trainer/global_step")  # Lightning does so only for its own runs
                 loggers.append(WandbLogger(experiment=run, save_dir=settings.out))
-        summary, checkpointer = Summary(), Checkpointer(settings, signals)
-        callbacks = [MonitorCheck(), *extras, MeanLosses(), FlipRate(), Throughput(), summary, StepBar(), checkpointer]
+        card = ModelCard(settings, prepared, summary := Summary())
+        checkpointer = Checkpointer(settings, signals, card.write)
+        meters = MeanLosses(), FlipRate(), Throughput()
+        callbacks = [MonitorCheck(), *extras, *meters, summary, card, StepBar(), checkpointer]
         trainer = build_trainer(settings, prepared, strategy, loggers, callbacks)
         try:
             _fit(trainer, settings, prepared)

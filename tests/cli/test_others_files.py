@@ -38,7 +38,7 @@ def test_a_users_file_with_one_of_our_names_is_kept(run):
     def save(source):
         opened = checkpoint.Checkpoint(locate(source))
         checkpoint.save_model(
-            opened.model, opened.chat(), Path("model"), "grid", opened.source.folder, torch.device("cpu")
+            opened.model, opened.chat(), Path("model"), "grid", opened.source.path, torch.device("cpu")
         )
         return {path.name: content for path, content in files_under("model").items()}
 
@@ -49,6 +49,8 @@ def test_a_users_file_with_one_of_our_names_is_kept(run):
         write("model/chat_template.jinja", text)
         found = save(run)
     assert found == ours | {"saved-1-chat_template.jinja.bak": b"first", "saved-2-chat_template.jinja.bak": b"second"}
+    write("model/model.safetensors")
+    assert save(run) == found | {"saved-1-model.safetensors.bak": b"mine"}
 
 
 def test_an_export_fills_the_working_directory_in_place(command, run):
@@ -66,7 +68,7 @@ def test_a_folder_that_a_kill_left_aside_comes_back():
 
 @pytest.mark.parametrize(("out", "theirs"), [("packed", "packed/config.json"), ("model.gguf", "model.gguf")])
 def test_an_export_keeps_what_appears_while_it_runs(command, run, monkeypatch, out, theirs):
-    monkeypatch.setattr(checkpoint, "licence_files", lambda _: write(theirs) or [])
+    monkeypatch.setattr(checkpoint.ModelFolder, "licences", lambda _: write(theirs) or {})
     with pytest.raises(SystemExit, match="already holds"):
         command("export", f"model.path={run}", f"out={out}")
     assert files_under(".") == {Path(theirs): b"mine"}
