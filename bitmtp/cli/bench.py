@@ -137,7 +137,7 @@ def _print_cold_start(
     options = {"device": str(engine.device), "dtype": engine.dtype, "runtime": engine.runtime, "weights": weights}
     with TemporaryDirectory() as scratch:
         if checkpoint and not model.quantization:
-            folder = checkpoint.source.folder
+            folder = checkpoint.source.path
         else:
             folder, chat = Path(scratch, "packed"), checkpoint.chat() if checkpoint else Chat.learn([], 512)
             save_model(model, chat, folder, "packed", None, engine.device)
