@@ -25,9 +25,10 @@ class PackedMatrix:
     @classmethod
     def pack(cls, ternary: Ternary, group_size: int) -> "PackedMatrix":
         out = len(ternary.codes)
-        a, b, c, d = (ternary.codes & 3).view(out, -1, 4, group_size // 4).unbind(2)
-        codes = a | b << 2 | c << 4 | d << 6
-        return cls(codes.transpose(0, 1).contiguous(), ternary.scales.expand(out, -1).T.contiguous())
+        words = (ternary.codes.contiguous() & 3).view(torch.int64)  # eight codes at a time: none leaves its byte
+        a, b, c, d = words.view(out, -1, 4, group_size // 32).unbind(2)
+        codes = (a | b << 2 | c << 4 | d << 6).transpose(0, 1).contiguous().view(torch.int8)
+        return cls(codes, ternary.scales.expand(out, -1).T.contiguous())
 
     @classmethod
     def stack(cls, matrices: Sequence["PackedMatrix"]) -> "PackedMatrix":

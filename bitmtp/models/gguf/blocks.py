@@ -50,16 +50,19 @@ def _strided(run: int, shifts: Iterable[int], mask: int, zero: int) -> Callable[
     """In each `run` bytes, byte m holds weights m, m + run, and so on, at these shifts."""
 
     def codes(body: Tensor) -> Tensor:
-        runs = body.contiguous().view(torch.int8).view(len(body), -1, run)
-        return torch.stack([(runs >> shift & mask) - zero for shift in shifts], 2)
+        words = body.reshape(len(body), -1).clone().view(torch.int64).view(len(body), -1, run // 8)
+        fields = torch.stack([words >> shift for shift in shifts], 2).view(torch.int8)
+        return (fields & mask) - zero
 
     return codes
 
 
 def _base_3(body: Tensor) -> Tensor:
     """A byte is a fraction whose digits in base 3 are five weights a run apart, or four in the last run."""
-    digits = [body * 3**place for place in range(5)]  # overflow drops the digits before
-    digits = [(byte > 85).view(torch.int8) + (byte > 170).view(torch.int8) - 1 for byte in digits]
+    fraction, digits = body.short(), []
+    for _ in range(5):
+        fraction = 3 * (fraction & 255)
+        digits.append((fraction >> 8).to(torch.int8) - 1)
     runs = ((slice(0, 32), 5), (slice(32, 48), 5), (slice(48, 52), 4))
     return torch.cat([digit[..., run] for run, count in runs for digit in digits[:count]], -1)
 
