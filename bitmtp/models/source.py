@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,10 +28,6 @@ class Source(NamedTuple):
     revision: str | None  # the Hub commit
 
     @property
-    def folder(self) -> Path:
-        return self.path
-
-    @property
     def public_name(self) -> str:
         """Shared models carry no local path."""
         return self.name if self.revision else (self.path if self.path.is_file() else self.path.resolve()).name
@@ -51,8 +47,7 @@ def locate(name: str | Path, revision: str | None = None, files: list[str] = HUB
     path = user_path(name)
     repository, file = found.groups() if (found := HUB_GGUF.fullmatch(name)) else (name, None)
     if not path.exists() and looks_like_hub_id(repository):
-        folder, file = _download(repository, file, revision, files)
-        return Source(name, folder / (file or ""), folder.name)
+        return _download(name, repository, file, revision, files)
     if not (path.is_dir() or path.is_file()):
         raise BitMTPError(f"model path {name} is not a folder or a GGUF file")
     if revision is not None:
@@ -75,9 +70,8 @@ def _names_in(folder: Path) -> list[str]:
     return [entry.name for entry in folder.iterdir()]
 
 
-def _only_gguf(place: str, names: Iterable[str], wanted: str | None = None) -> str | None:
+def _only_gguf(place: str, names: list[str], wanted: str | None = None) -> str | None:
     """The file to open among a folder's or a repository's, or None if the model is the folder itself."""
-    names = list(names)
     choices = sorted(name for name in names if name.lower().endswith(".gguf"))
     if wanted in choices:
         return wanted
@@ -91,33 +85,32 @@ def _only_gguf(place: str, names: Iterable[str], wanted: str | None = None) -> s
     return choices[0]
 
 
-def _download(repository: str, wanted: str | None, revision: str | None, files: list[str]) -> tuple[Path, str | None]:
-    """The snapshot's folder, and the GGUF in it if that is the model."""
-
-    def snapshot(file: str | None, **options: Any) -> Path:
-        patterns = (
+def _download(name: str, repository: str, wanted: str | None, revision: str | None, files: list[str]) -> Source:
+    def snapshot(file: str | None, files: list[str] = files, **options: Any) -> Source:
+        """Of that one file, or else of `files`."""
+        options |= (
             {"allow_patterns": [glob.escape(file)]} if file else {"allow_patterns": files, "ignore_patterns": "*/*"}
         )
-        return Path(snapshot_download(repository, revision=revision, **patterns, **options))
+        folder = Path(snapshot_download(repository, revision=revision, **options))
+        return Source(name, folder / (file or ""), folder.name)
 
-    try:
-        cached = snapshot(wanted, local_files_only=True)
-    except LocalEntryNotFoundError:
-        cached = None
-    if cached and wanted and not (cached / wanted).is_file():
-        cached = None
-    info = None
+    cached = info = None
+    with suppress(LocalEntryNotFoundError, BitMTPError):
+        # The first call fails if the repository has safetensors that the cache lacks.
+        file = wanted or _only_gguf(
+            repository, _names_in(snapshot(None, ["*.safetensors"], local_files_only=True).path)
+        )
+        cached = found if (found := snapshot(file, local_files_only=True)).path.exists() else None
     try:
         # A download would wait for ever where the Hub is silent. With a copy at hand, the client gives up sooner.
         timeout = min(constants.HF_HUB_ETAG_TIMEOUT, HUB_TIMEOUT_SECONDS) if cached else HUB_TIMEOUT_SECONDS
         info = HfApi().model_info(repository, revision=revision, timeout=timeout)
-        file = _only_gguf(repository, (sibling.rfilename for sibling in info.siblings or ()), wanted)
-        return snapshot(file), file
+        return snapshot(_only_gguf(repository, [sibling.rfilename for sibling in info.siblings or ()], wanted))
     except BitMTPError:
         raise
     except Exception as error:  # its HTTP library's errors share no base class across Hub versions
         if cached and not info:
-            return cached, wanted or _only_gguf(repository, _names_in(cached))
+            return cached
         local = "file" if wanted else "folder"
         raise BitMTPError(
             f"could not fetch {repository} from the Hugging Face Hub ({briefly(error)}), and there "

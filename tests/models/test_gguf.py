@@ -1,15 +1,14 @@
-"""GGUF files, read back by the `gguf` package and, where it is installed, run by llama.cpp."""
+"""Our GGUF exports, read back by us and by the `gguf` package and, where it is installed, run by llama.cpp."""
 
 import json
 import os
-import shutil
-import subprocess
 from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 import torch
+from tokenizers import AddedToken, normalizers
 from transformers import PreTrainedTokenizerFast, Qwen2Tokenizer
 
 from bitmtp import BitMTPError, Engine
@@ -17,10 +16,15 @@ from bitmtp.models.checkpoint import Checkpoint
 from bitmtp.models.gguf.blocks import Q2_0, encode
 from bitmtp.models.gguf.writer import save_gguf
 from bitmtp.models.source import locate
-from bitmtp.quant.packing import PackedMatrix
+from bitmtp.quant.packing import PackedMatrix, dense
 from bitmtp.quant.ternary import Ternary
 from tests.checkpoints import TERNARY_FORMS
-from tests.helpers import edit_json, files_under, questions, relative_error
+from tests.gguf_files import llama_cpp, llama_cpp_ids, llama_cpp_logits, needs_llama_cpp, stored_name
+from tests.helpers import edit_json, files_under, questions, relative_error, small_chat
+
+CPU = torch.device("cpu")
+FORMS = ["bonsai-fp16-with-noise", "bonsai-bf16-untied-sharded", "llama-groups-of-64"]
+TEXT = " ".join(question[0]["content"] for question in questions(4)) + "<|im_end|> naïve 猫\n\nA"
 
 
 def export(folder, path, block_type):
@@ -84,26 +88,88 @@ def test_bitnet_is_refused_and_leaves_no_file(tmp_path):
     assert list(tmp_path.iterdir()) == [tmp_path / "source"]
 
 
-@pytest.mark.parametrize("block_type", ["q2_0", "q4_0"])
-@pytest.mark.parametrize("form", ["bonsai-fp16-with-noise", "bonsai-bf16-untied-sharded", "llama-groups-of-64"])
-def test_llama_cpp_computes_the_engines_logits(tmp_path, form, block_type):
-    llama_cpp = pytest.importorskip("llama_cpp", reason="pip install llama-cpp-python")
+@pytest.mark.parametrize("form", FORMS)
+def test_a_newer_llama_cpp_computes_the_engines_logits_from_q2_0(tmp_path, form):
+    bindings = pytest.importorskip("llama_cpp", reason="pip install llama-cpp-python")
     TERNARY_FORMS[form](tmp_path / "source")
-    path = export(tmp_path / "source", tmp_path / "model.gguf", block_type)
+    path = export(tmp_path / "source", tmp_path / "model.gguf", "q2_0")
     theirs, ours = (
-        llama_cpp.Llama(str(path), logits_all=True, verbose=False),
+        bindings.Llama(str(path), logits_all=True, verbose=False),
         Engine.from_pretrained(tmp_path / "source"),
     )
-    text = " ".join(question[0]["content"] for question in questions(4)) + "<|im_end|> naïve 猫\n\n"
-    ids = ours.encode(text)
-    assert theirs.tokenize(text.encode(), special=True) == ids
+    ids = ours.encode(TEXT)
+    assert theirs.tokenize(TEXT.encode(), special=True) == ids
     theirs.eval(ids)
     assert relative_error(torch.tensor(theirs.scores[: len(ids)]), ours.logits(ids)) < 0.1
 
 
-@pytest.mark.skipif(not shutil.which("llama-simple"), reason="needs llama.cpp's programs on PATH")
-def test_llama_cpp_continues_a_trained_model_as_the_engine_does(run, tmp_path):
-    engine, path = Engine.from_pretrained(run), export(run, tmp_path / "model.gguf", "q4_0")
-    prompt = engine.chat.tokenizer.apply_chat_template(questions(1)[0], tokenize=False, add_generation_prompt=True)
-    done = subprocess.run(["llama-simple", "-m", path, "-n", "5", prompt], capture_output=True, check=True, text=True)
-    assert done.stdout == prompt + engine.generate(prompt, max_new_tokens=5).text + "\n"
+@needs_llama_cpp
+@pytest.mark.parametrize("form", FORMS)
+def test_llama_cpp_computes_the_engines_logits_from_a_default_export(command, form):
+    TERNARY_FORMS[form](Path("source"))
+    command("export", "model.path=source", "out=model.gguf")
+    engine, prompt = Engine.from_pretrained("source", "cpu", kernels="reference"), TEXT.partition("<")[0]
+    assert llama_cpp_ids("model.gguf", TEXT) == engine.encode(TEXT)
+    assert relative_error(llama_cpp_logits("model.gguf", prompt), engine.logits(engine.encode(prompt))[-1]) < 0.1
+
+
+@needs_llama_cpp
+def test_the_readmes_export_runs_in_llama_cpp_and_here_as_its_source_does(command, run):
+    Path("runs").mkdir()
+    Path("runs/finished.txt").write_text(f"{run}\n")
+    command("export", "out=model.gguf")
+    engine, reopened = Engine.from_pretrained(run), Engine.from_pretrained("model.gguf")
+    prompt = engine.chat.render(question := questions(1)[0])
+    expected = engine.generate(prompt, max_new_tokens=5).text
+    assert llama_cpp("simple", "-m", "model.gguf", "-n", 5, prompt) == prompt + expected + "\n"
+    ours, again = (model.generate(question, "fused") for model in (engine, reopened))
+    assert (again.token_ids, again.passes) == (ours.token_ids, ours.passes)
+
+
+def assert_same_model(*paths):
+    first, second = (Checkpoint(locate(path)) for path in paths)
+    for field in ("quantization", "drafting", "origin"):
+        assert getattr(first.model, field) == getattr(second.model, field)
+    assert torch.equal(*(each.model.architecture.rotary_table(500) for each in (first, second)))
+    assert first.model.architecture.config.rms_norm_eps == second.model.architecture.config.rms_norm_eps
+    for (name, ours), (other, theirs) in zip(first.model.weights(CPU), second.model.weights(CPU), strict=True):
+        assert name == other and type(ours) is type(theirs)
+        if isinstance(ours, PackedMatrix):
+            assert torch.equal(ours.codes, theirs.codes) and ours.scales.dtype == theirs.scales.dtype
+        assert torch.equal(dense(ours).float(), dense(theirs).float())
+    described = [each.chat().fingerprint() for each in (first, second)]
+    assert json.loads(described[0][0]) == json.loads(described[1][0]) and described[0][1:] == described[1][1:]
+
+
+@pytest.mark.parametrize(("form", "block_type"), [(FORMS[1], "q2_0"), (FORMS[2], "q4_0")])
+def test_an_export_opens_as_its_source_and_goes_back_into_a_folder(command, form, block_type):
+    TERNARY_FORMS[form](source := Path("source"))
+    tokenizer = small_chat().tokenizer  # with what GGUF's own keys cannot say
+    tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
+    tokenizer.backend_tokenizer.add_tokens([AddedToken("<|mask|>", lstrip=True, special=True)])
+    tokenizer.chat_template = {"default": tokenizer.chat_template, "tool_use": "{{ tools }}"}
+    tokenizer.save_pretrained(source)
+    (source / "LICENSE").write_text("Be kind.")
+    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [40, 41, 42, 0], "top_k": 20}))
+    command("export", "model.path=source", "out=packed", "model.int8_activations=false", "model.thinking=true")
+    command("export", "model.path=packed", "out=model.gguf", f"gguf_type={block_type}")
+    command("export", "model.path=model.gguf", "out=again")
+    assert_same_model("packed", "model.gguf")
+    assert_same_model("packed", "again")
+    for name in ("LICENSE", "generation_config.json"):
+        assert Path("again", name).read_text() == Path("packed", name).read_text()
+
+
+@needs_llama_cpp
+def test_an_export_that_was_requantised_is_read_as_it_now_is(run):
+    export(run, Path("ours.gguf"), "q4_0")
+    llama_cpp("quantize", "--allow-requantize", "ours.gguf", "model.gguf", "TQ2_0", 1)
+    stored = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader("model.gguf").tensors}
+    model = Checkpoint(locate("model.gguf")).model
+    assert model.drafting == Checkpoint(locate(run)).model.drafting and not model.quantization.embedding
+    assert all(np.array_equal(dense(weight), stored[stored_name(name)]) for name, weight in model.weights(CPU))
+
+
+def test_an_export_says_that_it_leaves_a_drafter_out(command, drafter_run):
+    assert "The drafter is left out" in command("export", f"model.path={drafter_run}", "out=model.gguf")
+    assert Checkpoint(locate("model.gguf")).model.drafter is None

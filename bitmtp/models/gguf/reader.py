@@ -1,10 +1,9 @@
 """A GGUF file's metadata, in the terms of a model folder. Whatever we would not compute as it says is refused."""
 
-import json
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
 from bitmtp.errors import BitMTPError, briefly
 from bitmtp.files import check_version
@@ -164,7 +163,9 @@ def _architecture_name(metadata: dict[str, Any]) -> str:
 
 
 def _read_record(text: Any, path: Path) -> Record:
-    if not isinstance(stated := json.loads(str(text)), dict):
-        raise ValueError(f"its {MARKER_KEY} key does not hold a JSON object")
+    try:
+        stated = TypeAdapter(dict[str, Any]).validate_json(str(text))
+    except ValidationError:
+        raise ValueError(f"its {MARKER_KEY} key does not hold a JSON object") from None
     check_version(stated, RECORD_VERSION, path)
     return Record.model_validate(stated)

@@ -71,9 +71,8 @@ class Vocabulary(BaseModel):
         stated = under("tokenizer.ggml", metadata)
         if stated.get("model") != "gpt2":
             raise ValueError(f"tokenizer.ggml.model={stated.get('model')!r} is not implemented (supported: gpt2)")
-        templates = under(TEMPLATE_KEY, metadata)
-        if TEMPLATE_KEY in metadata:
-            templates["default"] = metadata[TEMPLATE_KEY]
+        templates = {"default": metadata[TEMPLATE_KEY]} if TEMPLATE_KEY in metadata else {}
+        templates |= under(TEMPLATE_KEY, metadata)
         if family == "bitnet":  # Microsoft's file does not name its pre-tokeniser
             stated.setdefault("pre", "llama-bpe")
             if OUTDATED_BITNET in str(templates.get("default")):
@@ -101,6 +100,8 @@ class Vocabulary(BaseModel):
         ids = dict(zip(self.tokens, range(size), strict=False))
         if len(ids) < size:
             raise ValueError("its vocabulary holds a token twice")
+        if stray := [merge for merge in self.merges if merge.replace(" ", "", 1) not in ids]:  # Rust would panic
+            raise ValueError(f"the merge {stray[0]!r} gives no token")
         record = record or self._record()
         model = record.outline["model"] | {"vocab": ids, "merges": self.merges}
         return PreTrainedTokenizerFast(
