@@ -11,7 +11,7 @@ from bitmtp.server.access import KEY_VARIABLE, listen, reserve_port
 from bitmtp.server.settings import ServeSettings
 
 # How long the engine's thread waits for the GIL. Python's default of 5 ms is ten passes of a GPU.
-GIL_SWITCH_SECONDS = 50e-6
+GIL_SWITCH_SECONDS = 200e-6
 
 
 def run(settings: ServeSettings) -> None:

@@ -191,7 +191,7 @@ async def error_response(request: Request, error: Exception) -> Response:
 
 
 def http_server(api: Api) -> uvicorn.Server:
-    """Of uvicorn's parsers, only h11 limits the size of headers."""
+    """httptools parses faster than h11, but takes headers of any size, and drops the body that Java's client sends."""
     options: dict[str, Any] = {"lifespan": "off", "ws": "none", "proxy_headers": False, "access_log": False}
     return uvicorn.Server(
         uvicorn.Config(api, http="h11", log_level="warning", timeout_keep_alive=KEEP_ALIVE_SECONDS, **options)

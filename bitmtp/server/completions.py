@@ -51,7 +51,7 @@ class Completion(ABC):
     def __init__(self, served: Served, body: Body, prompts: list[list[int]], **options: Any) -> None:
         """`options` are more fields of each `Request`."""
         self.body, self._vocabulary, settings = body, served.vocabulary, served.settings
-        most = settings.max_new_tokens if body.max_tokens is None else body.max_tokens
+        most = body.max_new_tokens(settings.max_new_tokens)
         request = Request([], most, body.stop, sampling=body.sampling(settings.sampling), **options)
         if request.logprobs is not None:
             context, echoes = served.engine.model.architecture.context, request.prompt_logprobs is not None
@@ -119,10 +119,10 @@ class ChatCompletion(Completion):
     NO_DELTA: ClassVar[Json] = {"delta": {}}
 
     def __init__(self, served: Served, body: ChatBody) -> None:
-        prompt = served.engine.encode(body.messages, body.tools, body.thinking)
+        prompt = served.engine.encode(body.messages, body.offered_tools, body.thinking)
         logprobs = body.top_logprobs if body.logprobs else None
         super().__init__(served, body, [prompt], stop_in_reasoning=False, logprobs=logprobs)
-        self._tools = [tool["function"]["name"] for tool in read_conversation([], body.tools).tools or ()]
+        self._tools = [tool["function"]["name"] for tool in read_conversation([], body.offered_tools).tools or ()]
         self._sent = [Parts("", "", [])] * body.n
 
     def first_events(self) -> bytes:

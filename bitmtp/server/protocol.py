@@ -67,7 +67,7 @@ def unsupported(name: str, *neutral: Any) -> ApiError:
 class Fields(BaseModel):
     """A null stands for the default. A field that is not declared must be neutral."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -99,6 +99,7 @@ class Body(Fields):
 
     model: str = ""  # any name means the one that is served
     max_tokens: NonNegativeInt | None = None
+    max_completion_tokens: NonNegativeInt | None = None  # its newer name
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = Field(default=None, ge=-1)
@@ -124,6 +125,9 @@ class Body(Fields):
     @property
     def sequences(self) -> int:
         return self.n
+
+    def max_new_tokens(self, default: int) -> int:
+        return next(cap for cap in (self.max_completion_tokens, self.max_tokens, default) if cap is not None)
 
     def sampling(self, default: Sampling) -> Sampling:
         values = default.model_dump() | self.model_dump(include=set(Sampling.model_fields), exclude_none=True)
@@ -153,7 +157,6 @@ class TextBody(Body):
 
 class ChatBody(Body):
     messages: list[dict[str, Any]] = Field(min_length=1, fail_fast=True)
-    max_completion_tokens: NonNegativeInt | None = None
     logprobs: bool = False
     top_logprobs: NonNegativeInt = 0
     tools: list[dict[str, Any]] = Field(default=[], fail_fast=True)
@@ -167,17 +170,19 @@ class ChatBody(Body):
         """Forcing a call, or the form of one, would need constrained decoding."""
         if self.tool_choice not in ("auto", "none"):
             raise unsupported("tool_choice", "auto", "none")
-        if self.tool_choice == "none":
-            self.tools = []
-        if self.tools and not self.parallel_tool_calls:
+        if self.offered_tools and not self.parallel_tool_calls:
             raise unsupported("parallel_tool_calls", True)
-        if any(isinstance(tool.get("function"), dict) and tool["function"].get("strict") for tool in self.tools):
+        if any(
+            isinstance(tool.get("function"), dict) and tool["function"].get("strict") for tool in self.offered_tools
+        ):
             raise unsupported("tools.function.strict", False)
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        if self.max_completion_tokens is not None:
-            self.max_tokens = self.max_completion_tokens
         return self
+
+    @property
+    def offered_tools(self) -> list[dict[str, Any]]:
+        return [] if self.tool_choice == "none" else self.tools
 
     @property
     def thinking(self) -> bool | None:
