@@ -112,6 +112,7 @@ class CompletionRoute:
             stack.enter_context(api.in_queue(body.sequences - 1))
             is_long = len(content) * body.n > MAX_BYTES_ON_THE_LOOP
             completion = await _run(partial(self._kind, api.served, body), in_thread=is_long)
+            await asyncio.sleep(0)  # requests that came together reach the engine together, and share a prefill pass
 
             job = Job(api.worker, completion.requests, body.stream)
             stack.callback(job.close)
