@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -26,7 +26,7 @@ from bitmtp.server.settings import ServeSettings
 from bitmtp.server.tokens import Vocabulary
 from bitmtp.server.worker import Job, Worker
 
-MAX_BYTES_ON_THE_LOOP = 2**14  # of prompts; a thread would take longer to start on fewer than to tokenise them
+MAX_BYTES_ON_THE_LOOP = 2**14  # of a body: so few are tokenised in a few milliseconds
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none reuses one as it closes
 T = TypeVar("T")
 
@@ -64,7 +64,8 @@ class Api:
                 require_key(Headers(scope=scope), self._key)
         except ApiError as error:
             return await (await error_response(Request(scope), error))(scope, receive, send)
-        await self._app(scope, receive, send)
+        with suppress(asyncio.CancelledError):  # by a second Ctrl-C, which needs no traceback for each request
+            await self._app(scope, receive, send)
 
     @contextmanager
     def in_queue(self, sequences: int) -> Iterator[None]:
@@ -106,7 +107,7 @@ class CompletionRoute:
         api = self._api
         with api.in_queue(1), ExitStack() as stack:
             content = await self._read(Request(scope, receive))
-            body = self._kind.BODY.parse(content)
+            body = await _run(partial(self._kind.BODY.parse, content), in_thread=len(content) > MAX_BYTES_ON_THE_LOOP)
             if body.sequences > (most := self._settings.max_queue):
                 raise ApiError(400, f"the request asks for {body.sequences} sequences, and the limit is {most}", "n")
             stack.enter_context(api.in_queue(body.sequences - 1))
@@ -141,7 +142,7 @@ async def _send_whole(completion: Completion, job: Job, send: Send) -> None:
     await job.done
     if job.error:
         raise _failure(job)
-    content = await _run(completion.whole, in_thread=completion.has_logprobs)
+    content = await _run(completion.whole, in_thread=completion.is_slow_to_write)
     await _start(send, b"application/json", (b"content-length", b"%d" % len(content)))
     await _write(send, content)
     await _write(send, b"", more=False)  # waits for a slow reader, who so keeps a place in the queue
@@ -151,7 +152,7 @@ async def _send_events(completion: Completion, job: Job, send: Send) -> None:
     await _start(send, b"text/event-stream", (b"cache-control", b"no-cache"))
     opening = completion.first_events()
     async for updates in job.updates():
-        await _write(send, opening + await _run(partial(completion.events, updates), completion.has_logprobs))
+        await _write(send, opening + await _run(partial(completion.events, updates), completion.is_slow_to_write))
         opening = b""
     await _write(send, event(_failure(job).body) if job.error else completion.last_events(), more=False)
 

@@ -64,7 +64,7 @@ class Completion(ABC):
         self.requests = [served.prepare(request._replace(prompt=ids, seed=seed)) for ids in prompts for seed in seeds]
         self._prompt_tokens, self._logprobs_sent = sum(map(len, prompts)), [0] * len(self.requests)
         self._head = {"id": self.ID_PREFIX + secrets.token_hex(12), "created": int(time.time()), "model": served.name}
-        self.has_logprobs = request.logprobs is not None
+        self._has_logprobs = self.is_slow_to_write = request.logprobs is not None
 
     def whole(self) -> bytes:
         choices = [
@@ -145,7 +145,7 @@ class ChatCompletion(Completion):
         entries = list(map(self._vocabulary.chat_entry, self._new_logprobs(index)))
         return {
             "delta": {key: value for key, value in delta.items() if value},
-            "logprobs": {"content": entries} if self.has_logprobs else None,
+            "logprobs": {"content": entries} if self._has_logprobs else None,
         }
 
     def _as_whole(self, delta: Json) -> Json:
@@ -167,6 +167,7 @@ class TextCompletion(Completion):
         prompts = list(map(served.engine.encode, body.prompt))
         of_prompt = body.logprobs if body.echo else None
         super().__init__(served, body, prompts, logprobs=body.logprobs, prompt_logprobs=of_prompt)
+        self.is_slow_to_write |= body.echo
         self._sent: dict[int, int] = {}  # characters after the prompt, for each choice that has begun
         self._offsets = [0] * len(self.requests)  # of the next token in the choice's text
 
@@ -175,7 +176,7 @@ class TextCompletion(Completion):
         echoes = self.body.echo and index not in self._sent
         echo, offsets = self._echo(index) if echoes else ("", [])
         text, self._sent[index] = echo + update.text[self._sent.get(index, 0) :], len(update.text)
-        if not self.has_logprobs:
+        if not self._has_logprobs:
             return {"text": text, "logprobs": None}
         first, tokens = self._logprobs_sent[index], self._new_logprobs(index)
         lengths = map(len, generation.pieces[first : first + len(tokens)])

@@ -12,9 +12,9 @@ from bitmtp.engine.sampling import Sampling
 from bitmtp.errors import one_line
 from bitmtp.schema import checked
 
-MAX_N = 128
+MAX_N, MAX_MESSAGES, MAX_TOOLS = 128, 4096, 512
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256  # the engine's thread looks for each after every token
-MAX_MESSAGE_LENGTH = 400  # an error may quote its input
+MAX_ERROR_LENGTH = 400  # an error may quote its input
 # Settings that we lack, with the values that ask for nothing.
 NEUTRAL: dict[str, list[Any]] = {
     "best_of": [1],
@@ -55,7 +55,7 @@ class ApiError(Exception):
     ) -> None:
         self.status, self.headers = status, headers
         kind = ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
-        shown = message[:MAX_MESSAGE_LENGTH].encode(errors="backslashreplace").decode()
+        shown = message[:MAX_ERROR_LENGTH].encode(errors="backslashreplace").decode()
         self.body = {"error": {"message": shown, "type": kind, "param": param and param[:64], "code": code}}
 
 
@@ -75,8 +75,9 @@ class Fields(BaseModel):
         if not isinstance(fields, dict):
             return fields
         given = {name: value for name, value in fields.items() if value is not None}
-        for name in sorted(given.keys() - cls.model_fields.keys() - LABELS):
-            if given[name] not in (neutral := NEUTRAL.get(name, [])):
+        known = cls.model_fields.keys() | LABELS
+        for name, value in given.items():
+            if name not in known and value not in (neutral := NEUTRAL.get(name, [])):
                 raise unsupported(name, *neutral)
         return given
 
@@ -156,10 +157,10 @@ class TextBody(Body):
 
 
 class ChatBody(Body):
-    messages: list[dict[str, Any]] = Field(min_length=1, fail_fast=True)
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: NonNegativeInt = 0
-    tools: list[dict[str, Any]] = Field(default=[], fail_fast=True)
+    tools: list[dict[str, Any]] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none"] | None = None

@@ -54,6 +54,8 @@ def calling(arguments):
         (CHAT, {"messages": calling('{"a": "\\ud800"}')}, "broken Unicode"),
         (CHAT, {"messages": calling('{"a":' * 700 + "1" + "}" * 700)}, "nested too deeply"),
         (CHAT, {"tools": [{"type": "web_search"}]}, "JSON schema with a name"),
+        (CHAT, {"messages": GOOD[CHAT]["messages"] * 4097}, "at most 4096"),
+        (CHAT, {"tools": TOOLS * 513}, "at most 512"),
         (TEXT, {"suffix": "."}, "suffix is not supported"),
         (TEXT, {"best_of": 2}, "best_of is not supported"),
         (TEXT, {"prompt": "\ud800"}, "not valid JSON"),
