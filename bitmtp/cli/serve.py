@@ -20,14 +20,15 @@ def run(settings: ServeSettings) -> None:
         path, announcement = choose_model(settings.model)
         print(announcement, file=sys.stderr)
         engine = load_engine(open_checkpoint(path, settings.model), settings)
-        from bitmtp.server.app import Api, http_server
+        from bitmtp.server.app import Api
 
-        with Api(engine, settings, settings.name or path, key) as api:
-            gc.freeze()  # a full collection of the libraries' objects would stall every stream
-            sys.setswitchinterval(GIL_SWITCH_SECONDS)
-            signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # uvicorn raises it again once requests have finished
-            print(f"Serving {api.name} at {listen(listener)}/v1", file=sys.stderr, flush=True)
-            http_server(api).run([listener])
+        api = Api(engine, settings, settings.name or path, key)
+        gc.freeze()  # a full collection of the libraries' objects would stall every stream
+        sys.setswitchinterval(GIL_SWITCH_SECONDS)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, api.http.handle_exit)
+        print(f"Serving {api.name} at {listen(listener)}/v1", file=sys.stderr, flush=True)
+        api.run(listener)
 
 
 def main() -> None:

@@ -1,11 +1,13 @@
 """The routes, and the life of an HTTP request: its limits, its reply, and its end if the client hangs up."""
 
 import asyncio
+import socket
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import uvicorn
 from fastapi import FastAPI, Request
@@ -27,12 +29,20 @@ from bitmtp.server.tokens import Vocabulary
 from bitmtp.server.worker import Job, Worker
 
 MAX_BYTES_ON_THE_LOOP = 2**14  # of a body: so few are tokenised in a few milliseconds
-KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none reuses one as it closes
+UVICORN_OPTIONS: dict[str, Any] = {
+    "http": "h11",  # httptools is faster, but takes headers of any size, and drops the body of a request to upgrade
+    "ws": "none",
+    "lifespan": "off",
+    "proxy_headers": False,
+    "access_log": False,
+    "log_level": "warning",
+    "timeout_keep_alive": 75,  # longer than clients keep an idle connection, so that none reuses one as it closes
+}
 T = TypeVar("T")
 
 
 class Api:
-    """An ASGI application. Making it compiles the engine's passes, and starts its thread."""
+    """An ASGI application. Making it compiles the engine's passes."""
 
     def __init__(self, engine: Engine, settings: ServeSettings, name: str, key: str | None = None) -> None:
         self.name, self._key, self._created = name, key, int(time.time())
@@ -49,12 +59,19 @@ class Api:
             self._app.add_route(path, CompletionRoute(self, kind), ["POST"])  # type: ignore[arg-type]
         for error in (ApiError, BitMTPError, RecursionError, HTTPException, ClientDisconnect, Exception):
             self._app.add_exception_handler(error, error_response)
+        self.http = uvicorn.Server(uvicorn.Config(self, **UVICORN_OPTIONS))
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.worker.stop()
+    def run(self, listener: socket.socket) -> None:
+        """Until `http` has exited. The engine stays on this thread: on another, it would get a second OpenMP pool,
+        and then both pools' threads would sleep between kernels."""
+        with ThreadPoolExecutor(thread_name_prefix="http") as pool:
+            serving = pool.submit(self.http.run, [listener])
+            serving.add_done_callback(lambda _: self.worker.stop())
+            try:
+                self.worker.run()
+            finally:
+                self.http.should_exit = self.http.force_exit = True
+            serving.result()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -190,11 +207,3 @@ async def error_response(request: Request, error: Exception) -> Response:
         case _:
             found = ApiError(500, f"the server raised {type(error).__name__}; its log has more")
     return JSONResponse(found.body, found.status, found.headers)
-
-
-def http_server(api: Api) -> uvicorn.Server:
-    """httptools parses faster than h11, but takes headers of any size, and drops the body that Java's client sends."""
-    options: dict[str, Any] = {"lifespan": "off", "ws": "none", "proxy_headers": False, "access_log": False}
-    return uvicorn.Server(
-        uvicorn.Config(api, http="h11", log_level="warning", timeout_keep_alive=KEEP_ALIVE_SECONDS, **options)
-    )

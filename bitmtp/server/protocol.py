@@ -67,7 +67,7 @@ def unsupported(name: str, *neutral: Any) -> ApiError:
 class Fields(BaseModel):
     """A null stands for the default. A field that is not declared must be neutral."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
+    model_config = ConfigDict(allow_inf_nan=False, frozen=True)
 
     @model_validator(mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""The thread that runs the engine's passes, and the hand-over of their text to the event loop."""
+"""The loop that runs the engine's passes, and the hand-over of their text to the event loop."""
 
 import asyncio
 import logging
@@ -26,8 +26,6 @@ class Worker:
         self.healthy, self._stopping = True, False
         self._unfinished: dict[RequestState, OnFinish] = {}
         self._arrival = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-        self._thread.start()
 
     def submit(self, request: Decoding, on_finish: OnFinish) -> None:
         if request.finished:
@@ -40,9 +38,8 @@ class Worker:
     def stop(self) -> None:
         self._stopping = True
         self._arrival.set()
-        self._thread.join()
 
-    def _run(self) -> None:
+    def run(self) -> None:
         while not self._stopping:
             if self._unfinished:
                 self._attempt(self.scheduler.step)

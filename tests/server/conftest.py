@@ -9,7 +9,7 @@ import pytest
 
 from bitmtp import Engine
 from bitmtp.server.access import listen, reserve_port
-from bitmtp.server.app import Api, http_server
+from bitmtp.server.app import Api
 from bitmtp.server.settings import ServeSettings
 from tests.helpers import config
 
@@ -48,25 +48,22 @@ def serving():
 
     @contextmanager
     def serve(engine, key=None, **settings):
-        with (
-            reserve_port("127.0.0.1", 0, bool(key)) as listener,
-            Api(engine, ServeSettings(**defaults | settings), "our/model", key) as api,
-        ):
-            url, server = listen(listener), http_server(api)
-            thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        api = Api(engine, ServeSettings(**defaults | settings), "our/model", key)
+        with reserve_port("127.0.0.1", 0, bool(key)) as listener:
+            url, thread = listen(listener), threading.Thread(target=api.run, args=[listener], daemon=True)
             thread.start()
             with httpx.Client(base_url=url, trust_env=False, timeout=60, verify=False) as http:
                 client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
                 try:
                     yield Running(api, url, http, client)
                 finally:
-                    server.should_exit = True
+                    api.http.should_exit = True
                     thread.join(60)
 
     return serve
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def server(serving, engine):
     with serving(engine) as running:
         yield running
