@@ -114,8 +114,8 @@ def llama_in_groups_of_64(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def bitnet(folder, linear_class, mode="offline"):
-    save(network("bitnet").bfloat16(), folder)
+def bitnet(folder, linear_class, mode="offline", family="bitnet"):
+    save(network(family).bfloat16(), folder)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
     def quantise(tensors):

@@ -51,9 +51,8 @@ def locate(name: str | Path, revision: str | None = None, files: list[str] = HUB
     if not (path.is_dir() or path.is_file()):
         raise BitMTPError(f"model path {name} is not a folder or a GGUF file")
     if revision is not None:
-        raise BitMTPError(
-            f"a revision applies to Hub models, but {name} is a local {'file' if path.is_file() else 'folder'}"
-        )
+        kind = "file" if path.is_file() else "folder"
+        raise BitMTPError(f"a revision applies to Hub models, but {name} is a local {kind}")
     if path.is_file():
         return Source(name, path, None)
     folder = next((folder for folder in (path, path / MODEL_FOLDER) if (folder / "config.json").is_file()), path)
@@ -72,7 +71,7 @@ def _names_in(folder: Path) -> list[str]:
 
 def _only_gguf(place: str, names: list[str], wanted: str | None = None) -> str | None:
     """The file to open among a folder's or a repository's, or None if the model is the folder itself."""
-    choices = sorted(name for name in names if name.lower().endswith(".gguf"))
+    choices = sorted(name for name in names if name.lower().endswith(".gguf") and not name.startswith("."))
     if wanted in choices:
         return wanted
     if not wanted and (not choices or any(name.endswith(".safetensors") for name in names)):
@@ -88,18 +87,16 @@ def _only_gguf(place: str, names: list[str], wanted: str | None = None) -> str |
 def _download(name: str, repository: str, wanted: str | None, revision: str | None, files: list[str]) -> Source:
     def snapshot(file: str | None, files: list[str] = files, **options: Any) -> Source:
         """Of that one file, or else of `files`."""
-        options |= (
-            {"allow_patterns": [glob.escape(file)]} if file else {"allow_patterns": files, "ignore_patterns": "*/*"}
-        )
-        folder = Path(snapshot_download(repository, revision=revision, **options))
+        allowed, ignored = ([glob.escape(file)], None) if file else (files, "*/*")
+        options |= {"revision": revision, "allow_patterns": allowed, "ignore_patterns": ignored}
+        folder = Path(snapshot_download(repository, **options))
         return Source(name, folder / (file or ""), folder.name)
 
     cached = info = None
     with suppress(LocalEntryNotFoundError, BitMTPError):
-        # The first call fails if the repository has safetensors that the cache lacks.
-        file = wanted or _only_gguf(
-            repository, _names_in(snapshot(None, ["*.safetensors"], local_files_only=True).path)
-        )
+        file = wanted
+        if not file:  # a cached GGUF stands for its repository only if no safetensors are missing beside it
+            file = _only_gguf(repository, _names_in(snapshot(None, ["*.safetensors"], local_files_only=True).path))
         cached = found if (found := snapshot(file, local_files_only=True)).path.exists() else None
     try:
         # A download would wait for ever where the Hub is silent. With a copy at hand, the client gives up sooner.

@@ -18,12 +18,15 @@ from bitmtp.models.gguf.writer import save_gguf
 from bitmtp.models.source import locate
 from bitmtp.quant.packing import PackedMatrix, dense
 from bitmtp.quant.ternary import Ternary
-from tests.checkpoints import TERNARY_FORMS
+from tests.checkpoints import TERNARY_FORMS, bitnet
 from tests.gguf_files import llama_cpp, llama_cpp_ids, llama_cpp_logits, needs_llama_cpp, stored_name
 from tests.helpers import edit_json, files_under, questions, relative_error, small_chat
 
 CPU = torch.device("cpu")
-FORMS = ["bonsai-fp16-with-noise", "bonsai-bf16-untied-sharded", "llama-groups-of-64"]
+FORMS = {
+    name: TERNARY_FORMS[name] for name in ("bonsai-fp16-with-noise", "bonsai-bf16-untied-sharded", "llama-groups-of-64")
+}
+FORMS["llama-by-bitnets-rule"] = lambda folder: bitnet(folder, "autobitlinear", family="llama")
 TEXT = " ".join(question[0]["content"] for question in questions(4)) + "<|im_end|> naïve 猫\n\nA"
 
 
@@ -35,7 +38,7 @@ def export(folder, path, block_type):
 
 @pytest.mark.parametrize("form", ["bonsai-fp16-with-noise", "bonsai-bf16-untied-sharded"])
 def test_q4_0_holds_every_weight_exactly(tmp_path, form):
-    oracle = TERNARY_FORMS[form](tmp_path / "source")
+    oracle = FORMS[form](tmp_path / "source")
     reader = gguf.GGUFReader(export(tmp_path / "source", tmp_path / "model.gguf", "q4_0"))
     stored = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors}
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2)
@@ -91,7 +94,7 @@ def test_bitnet_is_refused_and_leaves_no_file(tmp_path):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_newer_llama_cpp_computes_the_engines_logits_from_q2_0(tmp_path, form):
     bindings = pytest.importorskip("llama_cpp", reason="pip install llama-cpp-python")
-    TERNARY_FORMS[form](tmp_path / "source")
+    FORMS[form](tmp_path / "source")
     path = export(tmp_path / "source", tmp_path / "model.gguf", "q2_0")
     theirs, ours = (
         bindings.Llama(str(path), logits_all=True, verbose=False),
@@ -106,7 +109,7 @@ def test_a_newer_llama_cpp_computes_the_engines_logits_from_q2_0(tmp_path, form)
 @needs_llama_cpp
 @pytest.mark.parametrize("form", FORMS)
 def test_llama_cpp_computes_the_engines_logits_from_a_default_export(command, form):
-    TERNARY_FORMS[form](Path("source"))
+    FORMS[form](Path("source"))
     command("export", "model.path=source", "out=model.gguf")
     engine, prompt = Engine.from_pretrained("source", "cpu", kernels="reference"), TEXT.partition("<")[0]
     assert llama_cpp_ids("model.gguf", TEXT) == engine.encode(TEXT)
@@ -141,9 +144,12 @@ def assert_same_model(*paths):
     assert json.loads(described[0][0]) == json.loads(described[1][0]) and described[0][1:] == described[1][1:]
 
 
-@pytest.mark.parametrize(("form", "block_type"), [(FORMS[1], "q2_0"), (FORMS[2], "q4_0")])
+@pytest.mark.parametrize(
+    ("form", "block_type"),
+    [("bonsai-bf16-untied-sharded", "q2_0"), ("llama-groups-of-64", "q4_0"), ("llama-by-bitnets-rule", "q4_0")],
+)
 def test_an_export_opens_as_its_source_and_goes_back_into_a_folder(command, form, block_type):
-    TERNARY_FORMS[form](source := Path("source"))
+    FORMS[form](source := Path("source"))
     tokenizer = small_chat().tokenizer  # with what GGUF's own keys cannot say
     tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
     tokenizer.backend_tokenizer.add_tokens([AddedToken("<|mask|>", lstrip=True, special=True)])

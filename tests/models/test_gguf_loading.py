@@ -33,7 +33,7 @@ from tests.gguf_files import (
     vocabulary_of,
     write_gguf,
 )
-from tests.helpers import DRAFTER, questions, quick, relative_error, small_chat
+from tests.helpers import DEVICE, DRAFTER, questions, quick, relative_error, small_chat
 from tests.training.hooks import Signal, adding
 
 CPU = torch.device("cpu")
@@ -97,7 +97,7 @@ def test_each_type_gives_every_weight_and_transformers_logits(family, type_name,
     oracle = ternary_network(family, group, **changes)
     path = save_as_gguf(oracle, "model.gguf", type_name, {"general.alignment": 64})
     assert_holds(path, oracle)
-    engine = Engine.from_pretrained(path, "cpu", int8_activations=False, kernels="reference")
+    engine = Engine.from_pretrained(path, DEVICE, int8_activations=False, dtype="float32", kernels="reference")
     scheme, ids = engine.model.quantization, engine.encode(PROMPT)
     assert (scheme.group_size, scheme.embedding, scheme.per_tensor) == (packed_group, bool(group), not group)
     assert relative_error(engine.logits(ids), oracle(torch.tensor([ids])).logits[0]) < 1e-5
@@ -373,6 +373,7 @@ def test_evaluation_and_training_resume_on_a_file_unless_it_has_changed(command,
 def test_a_folder_opens_its_only_file_or_names_the_choices(bonsai):
     Path("downloads").mkdir()
     Path("downloads/LICENSE").write_text("Another model's.")
+    Path("downloads/._a.gguf").write_text("What macOS leaves on a USB stick.")
     first = write_gguf("downloads/a.gguf", *bonsai)
     assert locate("downloads").path == first
     assert (opened(first).files.licences(), opened(first).model.origin.name) == ({}, "a.gguf")
@@ -385,6 +386,8 @@ def test_only_the_chosen_file_of_a_repository_is_fetched_and_then_serves_offline
     Path("config.json").write_text("{}")
     files = [write_gguf(name, *bonsai) for name in ("a[1].gguf", "b.gguf")]
     commit = hub.push("some/several", "config.json", *files)
+    Path("model.safetensors").write_text("Never read.")
+    hub.push("some/both", "config.json", "model.safetensors", files[1])
     hub.push("some/one", "config.json", files[1])
     refused("some/several", "one of 'a[1].gguf', 'b.gguf'")
     refused("some/several/c.gguf", "has no file c.gguf. Its GGUF files: 'a[1].gguf', 'b.gguf'")
@@ -393,6 +396,8 @@ def test_only_the_chosen_file_of_a_repository_is_fetched_and_then_serves_offline
     assert opened(names[0]).model.origin.model_dump() == {"name": names[0], "revision": commit}
     sources = list(map(locate, names))
     assert hub.fetched == [source.path.name for source in sources] == ["a[1].gguf", "b.gguf"]
+    locate("some/both/b.gguf")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert list(map(locate, names)) == sources
     refused("some/several/b.gguf", "could not fetch some/several")
+    refused("some/both", "could not fetch some/both")

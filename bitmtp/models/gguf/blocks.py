@@ -12,6 +12,7 @@ from bitmtp.quant.packing import PackedMatrix
 from bitmtp.quant.ternary import Ternary
 
 WrittenType = Literal["q4_0", "q2_0"]
+TAIL_BYTES = 32  # after the blocks of a tensor that has one scale: that scale, then padding
 
 
 class TensorType(NamedTuple):
@@ -23,7 +24,7 @@ class TensorType(NamedTuple):
     scale: Literal["first", "last", "tensor"] = "first"  # an fp16 in each block, or one fp32 after them all
 
     def bytes_of(self, shape: tuple[int, ...]) -> int:
-        return math.prod(shape) // self.weights * self.size + (32 if self.scale == "tensor" else 0)
+        return math.prod(shape) // self.weights * self.size + (TAIL_BYTES if self.scale == "tensor" else 0)
 
     def decode(self, rows: Tensor, tensor_scale: Tensor | None = None) -> Ternary:
         """From uint8 [rows, bytes], with a scale for each block. Some types also have codes beyond -1, 0 and 1."""

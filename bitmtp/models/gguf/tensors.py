@@ -12,7 +12,7 @@ from torch import Tensor
 from bitmtp.errors import BitMTPError
 from bitmtp.models.architecture import FINAL_NORM, Architecture, layer_tensor
 from bitmtp.models.forms import Form
-from bitmtp.models.gguf.blocks import FLOATS, I2_S, LEGACY_Q2_0, Q4_0, TYPES, WRITTEN, TensorType
+from bitmtp.models.gguf.blocks import FLOATS, I2_S, LEGACY_Q2_0, Q4_0, TAIL_BYTES, TYPES, WRITTEN, TensorType
 from bitmtp.models.gguf.header import Header
 from bitmtp.models.shards import Entry, Tensors
 from bitmtp.quant.packing import PackedMatrix, slabs
@@ -79,10 +79,9 @@ class GgufTensors(Tensors):
         # llama-quantize keeps our metadata when it changes the types, and with them the scales.
         if stated and kinds <= set(WRITTEN.values()):
             return stated.model_copy(update={"embedding": stated.embedding and embedding})
-        fine = any(kind.weights < 128 for kind in kinds)
         return Quantization(
             rule="absmean" if per_tensor else "absmax",
-            group_size=64 if fine else self.architecture.largest_group_size(),
+            group_size=64 if any(kind.weights < 128 for kind in kinds) else 128,
             scale_dtype="float32" if I2_S in kinds else "float16",
             embedding=embedding,
         )
@@ -92,17 +91,14 @@ class GgufTensors(Tensors):
         groups = 1 if scheme.per_tensor else shape[1] // scheme.group_size
         for rows in self._slabs(name):
             codes, scales = self._decode(name, rows, device)
-            if not _all_ternary(codes):
-                raise self._damaged(
-                    name, f"has a code other than -1, 0 and 1, so it is not ternary {self.types[name].name}"
-                )
+            self._require_ternary(name, codes)
             if not scales.isfinite().all():
-                raise self._damaged(name, "has scales that are not finite")
+                raise self._refusal(name, "has scales that are not finite")
             # A block may span several groups, or a group several blocks.
             scales = scales.repeat_interleave(max(1, groups // scales.shape[1]), 1).unflatten(1, (groups, -1))
             shared = scales[..., 0].to(getattr(torch, scheme.scale_dtype))
             if (scales != shared[..., None]).any():
-                raise self._damaged(name, "has several scales in a group: pass model.weights=float")
+                raise self._refusal(name, "has several scales in a group: pass model.weights=float")
             parts.append(PackedMatrix.pack(Ternary(codes, shared), scheme.group_size))
         matrix, order = PackedMatrix.stack(parts), stored_order(self.architecture, name, shape[0])
         return matrix if order is None else matrix[order.argsort().to(device)]
@@ -123,16 +119,15 @@ class GgufTensors(Tensors):
             return self._rows(name, rows).view(FLOATS[kind.name])
         if kind.codes:
             ternary = self._decode(name, rows)
-            if kind != Q4_0 and not _all_ternary(ternary.codes):
-                raise self._damaged(name, f"has a code other than -1, 0 and 1, so it is not ternary {kind.name}")
+            if kind != Q4_0:
+                self._require_ternary(name, ternary.codes)
             return ternary.dense()
+        blocks = self._rows(name, rows).numpy()
         try:
             with np.errstate(all="ignore"):  # `read` refuses values that are not finite
-                return torch.from_numpy(
-                    gguf.dequantize(self._rows(name, rows).numpy(), gguf.GGMLQuantizationType(kind.id))
-                )
+                return torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType(kind.id)))
         except NotImplementedError:
-            raise self._damaged(name, f"has type {kind.name}, which is not implemented") from None
+            raise self._refusal(name, f"has type {kind.name}, which is not implemented") from None
 
     def _projections(self) -> list[str]:
         return [name for name in self.types if name.endswith("_proj.weight")]
@@ -143,6 +138,10 @@ class GgufTensors(Tensors):
             return self.types[name].codes is not None
         return _all_ternary(self._decode(name, range(self.entries[name].shape[0])[:PROBE_ROWS]).codes)
 
+    def _require_ternary(self, name: str, codes: Tensor) -> None:
+        if not _all_ternary(codes):
+            raise self._refusal(name, f"has a code other than -1, 0 and 1 in its {self.types[name].name} blocks")
+
     def _slabs(self, name: str, count: int | None = None) -> Iterator[range]:
         shape = self.entries[name].shape
         rows = range(count or shape[0])
@@ -151,7 +150,8 @@ class GgufTensors(Tensors):
     def _decode(self, name: str, rows: range, device: torch.device | None = None) -> Ternary:
         kind, scale = self.types[name], None
         if kind.scale == "tensor":
-            scale = self._bytes(name, kind.bytes_of(self.entries[name].shape) - 32, 4).view(torch.float32).to(device)
+            tail = kind.bytes_of(self.entries[name].shape) - TAIL_BYTES
+            scale = self._bytes(name, tail, 4).view(torch.float32).to(device)
         return kind.decode(self._rows(name, rows).to(device), scale)
 
     def _rows(self, name: str, rows: range) -> Tensor:
@@ -163,10 +163,10 @@ class GgufTensors(Tensors):
         """Read and not mapped, so that the file's pages never count as our memory."""
         data = np.fromfile(self.path, np.uint8, count, offset=self.offsets[name] + start)
         if len(data) < count:
-            raise self._damaged(name, "is cut short")
+            raise self._refusal(name, "is cut short")
         return torch.from_numpy(data)
 
-    def _damaged(self, name: str, fault: str) -> BitMTPError:
+    def _refusal(self, name: str, fault: str) -> BitMTPError:
         return BitMTPError(f"tensor {name} in {self.path} {fault}")
 
 

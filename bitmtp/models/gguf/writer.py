@@ -33,8 +33,8 @@ def save_gguf(
     )
     if config.model_type == "bitnet" or config.hidden_act != "silu":
         raise BitMTPError(
-            f"llama.cpp does not compute {config.model_type} with {config.hidden_act} as we do. GGUF export covers "
-            "Llama and Qwen3 with SiLU; use format=packed"
+            "GGUF export covers Llama and Qwen3 with SiLU, since llama.cpp runs no model of ours with squared ReLU; "
+            f"use format=packed for {config.model_type}"
         )
     names, worst = stored_names(architecture), 0.0
     with staged(path) as draft:
