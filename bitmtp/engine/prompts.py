@@ -11,6 +11,7 @@ from bitmtp.models.messages import Message, Tool
 
 Prompt = str | Sequence[Message] | Sequence[int]
 NOT_A_PROMPT = "a prompt is text, a list of chat messages or a list of token ids"
+TOKENS_AT_A_CUT = 128  # more than cutting a word in two can add
 
 
 def encode_prompt(
@@ -32,11 +33,18 @@ def encode_prompt(
     if is_chat or isinstance(prompt, str):
         if chat is None:
             raise BitMTPError("this engine has no tokenizer, so prompts must be token ids")
-        text, context = chat.render(given, tools, thinking) if is_chat else given, architecture.context
-        if len(text) > context and len(text) > context * chat.longest_token:  # not worth tokenising
-            raise BitMTPError(f"the prompt has {len(text)} characters, too many for the model's context of {context}")
-        given = chat.encode(text)
+        given = _tokenise(chat.render(given, tools, thinking) if is_chat else given, chat, architecture.context)
     return checked_ids(given, architecture, room=1)
+
+
+def _tokenise(text: str, chat: Chat, context: int) -> list[int]:
+    """A very long text is refused on its beginning alone: tokenising holds the GIL, and so stalls other requests."""
+    length = 6 * context  # characters; more than most texts that fit have
+    while length < len(text):
+        if len(chat.encode(text[:length])) > context + TOKENS_AT_A_CUT:
+            raise BitMTPError(f"the prompt has {len(text)} characters, too many for the model's context of {context}")
+        length *= 2
+    return chat.encode(text)
 
 
 def checked_ids(token_ids: Sequence[int], architecture: Architecture, room: int = 0) -> list[int]:

@@ -90,11 +90,6 @@ class Chat:
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=TURN_END, chat_template=CHATML)
         return cls(tokenizer, thinking=thinking)
 
-    @cached_property
-    def longest_token(self) -> int:
-        """In characters."""
-        return max(map(len, self.backend.get_vocab()))
-
     def conditions(self) -> dict[str, Any]:
         """What decides a prompt's text, besides its messages."""
         return {

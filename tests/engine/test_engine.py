@@ -307,3 +307,13 @@ def test_the_engine_runs_our_folders_without_the_training_stack(run):
         f"import sys, bitmtp; bitmtp.Engine.from_pretrained('{run}').encode('a'); assert not {heavy} & {{*sys.modules}}"
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+def test_a_huge_prompt_is_refused_on_its_beginning_and_one_of_long_tokens_is_not(run, monkeypatch):
+    engine, lengths = Engine.from_pretrained(run), []
+    encode, context = engine.chat.encode, engine.model.architecture.context
+    monkeypatch.setattr(engine.chat, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    with pytest.raises(BitMTPError, match="5000000 characters"):
+        engine.encode("word " * 1_000_000)
+    assert lengths == [6 * context]
+    assert engine.encode("<|im_start|>" * (context - 1)) == encode("<|im_start|>") * (context - 1)
