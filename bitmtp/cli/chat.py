@@ -29,12 +29,13 @@ def show_reply(stream: "Stream", exact: bool) -> None:
     )
 
 
-def chat(start_reply: Callable[[list[Message]], "Stream"], opening: list[Message], max_new_tokens: int) -> None:
+def chat(start_reply: Callable[..., "Stream"], opening: list[Message], max_new_tokens: int) -> None:
     """Until Ctrl-D. `opening` holds the system prompt, if there is one."""
     import readline  # gives `input` line editing and a history
 
     readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines then make one message
-    start_reply([*opening, {"role": "user", "content": "?"}])  # checks the settings, and runs nothing
+    # This checks the settings and compiles the kernels. Numba's compiler would swallow a Ctrl-C in the first reply.
+    list(start_reply([*opening, {"role": "user", "content": "?"}], max_new_tokens=2))
     note(f"Ctrl-C stops a reply, {NEW} starts afresh, and Ctrl-D leaves.")
     history = list(opening)
     while True:
@@ -57,7 +58,7 @@ def chat(start_reply: Callable[[list[Message]], "Stream"], opening: list[Message
 
 
 def _exchange(
-    start_reply: Callable[[list[Message]], "Stream"], history: list[Message], text: str, max_new_tokens: int
+    start_reply: Callable[..., "Stream"], history: list[Message], text: str, max_new_tokens: int
 ) -> list[Message]:
     """The messages that the chat gains: none if the reply was stopped before its answer began."""
     question = {"role": "user", "content": text}

@@ -73,7 +73,7 @@ def test_a_stopped_reply_stays_as_far_as_it_got(chat, run, monkeypatch):
     extend, passes = Transcript.extend, iter(range(1000))
 
     def interrupting(transcript, outcome):
-        if next(passes) in (0, 4):
+        if next(passes) in (2, 6):  # the first two are the warm-up's
             raise KeyboardInterrupt
         return extend(transcript, outcome)
 
