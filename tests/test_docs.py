@@ -48,6 +48,8 @@ def with_stand_ins(name, line, arguments):
     text = text.replace("DATA_DIR", "data").replace("task.limit=32", "task.limit=1 task.max_new_tokens=2")
     text = text.replace("'<' prompt.txt", "prompt=Once").replace("ar,conf,spec,hybrid,fused", "ar,fused")
     extra = list(SMALL.get(name, []))
+    if name == "generate" and "prompt" not in text:  # a chat needs a terminal
+        extra += ["prompt=Once"]
     if name == "train" and "data.path" not in text:
         extra += ["data.path=FILE"]
     if name == "train" and re.search("bonsai|short|smollm2", line):

@@ -1,5 +1,6 @@
 """`bitmtp-generate`: a chat, one streamed reply, or a file of replies."""
 
+import logging
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -51,6 +52,7 @@ class GenerateSettings(EngineSettings):
 
 
 def run(settings: GenerateSettings, prompt: str | None, system: str | None) -> None:
+    logging.getLogger("bitmtp").handlers = [logging.StreamHandler(sys.stderr)]  # a warning is no part of a reply
     if not settings.chat and (settings.tools or system is not None):
         raise BitMTPError("tools= and system= apply only to a chat prompt, not with chat=false")
     opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]

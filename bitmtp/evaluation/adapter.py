@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Self
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from pydantic import NonNegativeInt
 from tqdm import tqdm
 
 from bitmtp.engine.engine import Engine
 from bitmtp.engine.modes import Mode
 from bitmtp.engine.request import Request
 from bitmtp.engine.sampling import GREEDY, Sampling, item_seed
-from bitmtp.schema import checked
+from bitmtp.engine.settings import DType
+from bitmtp.models.settings import WeightsKind
+from bitmtp.schema import Schema, checked
 
 
 def read_generation_settings(settings: dict[str, Any]) -> tuple[list[str], int, Sampling]:
@@ -23,6 +26,21 @@ def read_generation_settings(settings: dict[str, Any]) -> tuple[list[str], int, 
     chosen = {key: given[key] for key in Sampling.model_fields if (given.get(key) or 0) > 0}
     sampling = checked(Sampling, **{"temperature": 1.0} | chosen) if given["do_sample"] else GREEDY
     return [stop for stop in given["until"] if stop], given["max_gen_toks"], sampling
+
+
+class ModelArguments(Schema):
+    """What lm-eval's `--model_args` may hold. Most are `Engine.from_pretrained`'s."""
+
+    pretrained: str
+    decode: str | None = None
+    seed: NonNegativeInt = 0
+    revision: str | None = None
+    weights: WeightsKind = "auto"
+    int8_activations: bool | None = None
+    thinking: bool | None = None
+    dtype: DType | None = None
+    cache_gb: float | None = None
+    trust_remote_code: bool = False  # lm-eval adds this where it is meant for a data set; we run no model's code
 
 
 class BitMTPLM(TemplateLM):
@@ -35,6 +53,15 @@ class BitMTPLM(TemplateLM):
         self.engine, self.decode, self.batch_size, self.seed = engine, decode, batch_size, seed
         self.tokenizer = engine.chat.tokenizer
 
+    @classmethod
+    def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None) -> Self:
+        """For the command line. Its defaults, the first GPU and batches of 1, leave the choice to the engine."""
+        given, flags = checked(ModelArguments, **arg_dict), additional_config or {}
+        device, size = flags.get("device"), str(flags.get("batch_size"))
+        options = given.model_dump(exclude={"pretrained", "decode", "seed", "trust_remote_code"})
+        engine = Engine.from_pretrained(given.pretrained, None if device == "cuda:0" else device, **options)
+        return cls(engine, given.decode, int(size) if size.isdigit() and size != "1" else None, given.seed)
+
     @property
     def eot_token_id(self) -> int:
         return self.engine.chat.eos_ids[0]
@@ -45,7 +72,8 @@ class BitMTPLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        return self.tokenizer.name_or_path.replace("/", "__")
+        """lm-eval caches rendered prompts under this name, and a path does not identify a template."""
+        return "{chat_template_hash:.16}-{thinking}".format(**self.engine.chat.conditions())
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **kwargs: Any) -> list[int]:
         ids = self.engine.chat.encode(string)

@@ -1,6 +1,7 @@
 """Our lm-eval model, and lm-eval's tasks through `eval.py`, against lm-eval's own `HFLM` on SmolLM2."""
 
 import json
+from functools import partialmethod
 from pathlib import Path
 
 import lm_eval
@@ -11,11 +12,13 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
+from lm_eval.utils import sanitize_list
 
 from bitmtp import BitMTPError, Engine
 from bitmtp.evaluation.adapter import BitMTPLM
 from bitmtp.evaluation.harness import BUILT_IN
 from bitmtp.evaluation.results import read_samples
+from bitmtp.files import read_json, read_jsonl
 from bitmtp.reporting.paper import CAPABILITY_TASKS
 from tests.checkpoints import bonsai
 from tests.evaluation.stand_ins import write_jsonl
@@ -160,6 +163,29 @@ def test_any_task_runs_by_name_and_scores_as_with_hflm(command, own_tasks_only, 
     assert expected > 0 and results["score"] == pytest.approx(scale * expected, rel=1e-4)
     assert len(read_samples(Path("e"))) == results["samples"]
     assert f"{results['score']:.1f}" in command("report", "e", "--no-wandb")
+
+
+def test_lm_evals_command_line_scores_a_gguf_as_python_scores_its_folder(command, run, monkeypatch):
+    monkeypatch.setattr(TaskManager, "__init__", partialmethod(TaskManager.__init__, include_defaults=False))
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)  # it runs pip
+    monkeypatch.setattr("lm_eval.__main__.setup_logging", lambda: None)  # its handler would outlive this test
+    write_task("facts", output_type="multiple_choice", doc_to_choice="options", doc_to_target="gold")
+    write_task("replies", doc_to_target="q", generation_kwargs={"until": ["."], "max_gen_toks": 9})
+    command("export", f"model.path={run}", "out=model.gguf")
+    flags = ["--tasks=facts,replies", "--include_path=tasks", "--apply_chat_template", "--log_samples", "-o=out/r.json"]
+    assert "bitmtp (" in command("harness", "--model_args=pretrained=model.gguf,decode=spec", *flags)
+    expected = lm_eval.simple_evaluate(
+        BitMTPLM(Engine.from_pretrained(run)),
+        tasks=["facts", "replies"],
+        task_manager=TaskManager(include_path="tasks"),
+        apply_chat_template=True,
+    )
+    assert read_json(next(Path("out").glob("r_*.json")))["results"] == expected["results"]
+    for name, samples in expected["samples"].items():
+        found = read_jsonl(next(Path("out").glob(f"samples_{name}_*")))
+        assert json.dumps([s["resps"] for s in found]) == json.dumps([sanitize_list(s["resps"]) for s in samples])
+    with pytest.raises(SystemExit, match="error: max_length: Extra inputs"):
+        command("harness", "--model_args=pretrained=model.gguf,max_length=9", *flags)
 
 
 def test_tasks_that_would_run_code_unconfined_are_refused(own_tasks_only):
