@@ -59,8 +59,10 @@ def interrupted(*overrides):
         train(*SIX_STEPS, *overrides)
 
 
-def same_weights(run, other):
-    """In the latents, and in the model folder."""
+def same_weights(run, other, same_card=True):
+    """In the latents, and in the model folder. Runs with other settings have other cards."""
     ours, theirs = (read_progress(folder).latents for folder in (run, other))
     files, other_files = ({p.name: data for p, data in files_under(f / "model").items()} for f in (run, other))
+    if not same_card and files.pop("README.md") == other_files.pop("README.md"):
+        return False
     return files == other_files and all(torch.equal(ours[name], theirs[name]) for name in theirs)

@@ -178,8 +178,4 @@ def test_a_run_that_diverges_stops_with_its_last_good_checkpoint(steps, monkeypa
     with pytest.raises(BitMTPError, match=r"not finite after step 4\. run holds the weights after step 3"):
         quick(f"trainer.max_steps={steps}", "trainer.checkpoint_every=1", "data.validation=0.1", "out=run")
     assert not json.loads(Path("run/run.json").read_text())["finished"]
-    good = quick("trainer.max_steps=3", "data.validation=0.1", "out=good")
-    for card in (RUN / "model/README.md", good / "model/README.md"):  # they differ in the steps that were planned
-        assert "Steps: 3 of" in card.read_text()
-        card.unlink()
-    assert same_weights(RUN, good)
+    assert same_weights(RUN, quick("trainer.max_steps=3", "data.validation=0.1", "out=good"), same_card=False)

@@ -43,7 +43,7 @@ def test_validating_does_not_change_what_is_learned():
     options = "trainer.max_steps=3", "trainer.validate_every=1"
     scoring = "callbacks=task", "callbacks.task.limit=1", "task.max_new_tokens=2"
     checked = quick(*options, *scoring, f"data.validation={write_records('other.jsonl', 30)}", "out=checked")
-    assert same_weights(checked, quick(*options, "data.validation=null", "out=plain"))
+    assert same_weights(checked, quick(*options, "data.validation=null", "out=plain"), same_card=False)
 
 
 @torch.no_grad()
