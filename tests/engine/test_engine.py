@@ -302,7 +302,7 @@ def test_a_misspelt_option_is_refused(run, option):
 
 
 def test_the_engine_runs_our_folders_without_the_training_stack(run):
-    heavy = "{'lightning', 'hydra', 'datasets', 'lm_eval', 'evalplus', 'wandb', 'transformers.models.qwen3'}"
+    heavy = "{'lightning', 'hydra', 'datasets', 'lm_eval', 'evalplus', 'wandb', 'fastapi', 'transformers.models.qwen3'}"
     code = (
         f"import sys, bitmtp; bitmtp.Engine.from_pretrained('{run}').encode('a'); assert not {heavy} & {{*sys.modules}}"
     )
