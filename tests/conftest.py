@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -14,6 +15,7 @@ if not torch.cuda.is_available():
 os.environ["HF_HUB_ETAG_TIMEOUT"] = "300"  # an inherited one of weeks overflows the client, and tests would skip
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Transformers would compile its BitNet layers for minutes
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job, and so its children, would ignore Ctrl-C
 CACHE = TemporaryDirectory()
 os.environ["HF_DATASETS_CACHE"] = CACHE.name
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

@@ -5,6 +5,7 @@ import pty
 import select
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -109,10 +110,10 @@ def test_keys_on_a_real_terminal():
 
     def press(keys, *expected):
         os.write(ours, keys.encode())
-        screen = b""
+        screen, deadline = b"", time.monotonic() + 200  # only so that a failure ends
         for text in expected:
             while text.encode() not in screen:
-                assert select.select([ours], [], [], 300)[0], screen
+                assert select.select([ours], [], [], 200)[0] and time.monotonic() < deadline, screen[-500:]
                 screen += os.read(ours, 4096)
                 assert b"\x1b]" not in screen and b"\x07" not in screen
             screen = screen.partition(text.encode())[2]

@@ -85,8 +85,8 @@ def test_they_give_the_untouched_models_tokens_alone_and_batched(engine, untouch
         ("tree", 1),
         (eager("tree", 32), 3),
         (eager("tree", 3), 8),
-        ("lookup", 3),
-        (eager("lookup", 7), 1),
+        ("lookup", 1),
+        (eager("lookup", 7), 3),
     ]:
         outs = engine.generate_many(prompts, mode, 30, batch_size=size, **sampling)
         assert [out.token_ids for out in outs] == expected

@@ -61,7 +61,6 @@ def test_the_warm_up_of_a_compiled_run_leaves_no_trace(monkeypatch):
 @pytest.mark.parametrize(("name", "keep_latents"), [("SIGTERM", True), ("SIGUSR1", True), ("SIGINT", False)])
 def test_a_signal_saves_a_checkpoint_from_which_the_run_goes_on(name, keep_latents):
     options = *SIX_STEPS, "trainer.checkpoint_every=100", f"trainer.keep_latents={keep_latents}", "out=run"
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     handler = signal.getsignal(signal.Signals[name])
     with pytest.raises(KeyboardInterrupt if name == "SIGINT" else SystemExit) as stop:
         train(*options, adding(Signal, name=name, step=3))
