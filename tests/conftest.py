@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -26,6 +27,19 @@ settings.load_profile("seeded")
 def seeded_and_elsewhere(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def quick_garbage_collection(monkeypatch):
+    """Every job collects garbage. Walking all the libraries' objects each time would take most of a short one."""
+    gc.collect()
+    gc.freeze()
+    for name in ("freeze", "unfreeze"):
+        monkeypatch.setattr(gc, name, lambda: None)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports what is frozen at exit as leaked
 
 
 @pytest.fixture

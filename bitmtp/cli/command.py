@@ -1,5 +1,6 @@
 """What the commands share: Hydra's set-up and checked settings."""
 
+import gc
 import logging
 import os
 import sys
@@ -21,10 +22,12 @@ from bitmtp.schema import Schema
 from bitmtp.text import escape_terminal
 
 Settings = TypeVar("Settings", bound=Schema)
+GC_THRESHOLD = 20_000  # new objects between collections; at the default, collecting takes a quarter of start-up
 
 
 def run_command(config_name: str, schema: type[Settings], run: Callable[[Settings], None]) -> None:
     """Call `run` with the checked settings of each job. A sweep carries on past a failed job, then fails."""
+    gc.set_threshold(GC_THRESHOLD)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves errors to us
     OmegaConf.register_new_resolver("help", lambda _root_: help_text(config_name, _root_), replace=True)
     OmegaConf.register_new_resolver("or", lambda value, default: value or default, replace=True)

@@ -53,6 +53,18 @@ def matrix_shape(model, name):
     }[name]
 
 
+def with_fewer_programs(outputs, groups, monkeypatch):
+    """For the interpreter: a quarter of the outputs, which get the same tiles on a quarter of the card."""
+
+    def tiles(outputs):
+        return [triton.tiles.ternary_tiles(width, outputs, groups, 1, False, False) for width in WIDTHS]
+
+    expected, card, fewer = tiles(outputs), triton.tiles.card(), outputs // 256 * 64 - -outputs % 64
+    monkeypatch.setattr(triton.tiles, "card", lambda: card._replace(multiprocessors=card.multiprocessors // 4))
+    assert tiles(fewer) == expected
+    return fewer
+
+
 def first_rows(x, count):
     return x.select(slice(count))
 
@@ -74,8 +86,10 @@ def assert_same_activations(actual, expected, tolerance=1e-5):
 
 
 @pytest.mark.parametrize("name", ["qkv", "output", "down", "head"])
-def test_ternary_linear_is_right_and_the_same_at_every_width(model, name):
+def test_ternary_linear_is_right_and_the_same_at_every_width(model, name, monkeypatch):
     outputs, inputs = matrix_shape(model, name)
+    if not ON_GPU and outputs >= 2048:
+        outputs = with_fewer_programs(outputs, inputs // model.scheme.group_size, monkeypatch)
     weight = pack_matrix(randn(outputs, inputs), model.scheme, DEVICE)
     x = Activations(*to_int8(randn(max(WIDTHS), inputs)))
     widest = triton.linear(x, weight, False)
