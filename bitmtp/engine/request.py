@@ -107,7 +107,7 @@ class Decoding(RequestState):
     prompt_logprobs: int | None = None
     ranked_prompt: list[Tensor] = field(default_factory=list)  # what `rank_tokens` gave, on its way to the host
     on_text: Callable[[str], None] | None = None  # for a stream: takes text as it becomes certain
-    context: Tensor | None = None  # the drafter's view of the token before that
+    context: Tensor | None = None  # the drafter's view of the token before the prompt's last
 
     @property
     def decodes(self) -> bool:
