@@ -222,9 +222,9 @@ class Engine:
                 raise BitMTPError("a continuation needs a context of at least one token")
             if len(continuation):
                 inputs = checked_ids([*context, *continuation[:-1]], architecture)
-                rows = len(continuation)
-                request = requests.setdefault((tuple(inputs), rows), self._scoring(inputs, rows))
-                request.continuations[index] = checked_ids(continuation, architecture)
+                if (key := (tuple(inputs), len(continuation))) not in requests:
+                    requests[key] = self._scoring(inputs, len(continuation))
+                requests[key].continuations[index] = checked_ids(continuation, architecture)
         with self.runner.on_device():
             finishing = _shown(self._run(list(requests.values())), "Scoring", len(requests), progress)
             found = score(self.transformer, finishing)
