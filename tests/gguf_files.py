@@ -1,6 +1,7 @@
 """Other people's GGUF files. The encoders follow each type's public description, and share no code with BitMTP's."""
 
 import json
+import re
 import shutil
 import subprocess
 from functools import cache
@@ -11,9 +12,13 @@ import numpy as np
 import pytest
 import torch
 
+from bitmtp import BitMTPError
+from bitmtp.models.checkpoint import Checkpoint
+from bitmtp.models.source import locate
 from tests.checkpoints import QWEN3, VOCABULARY, network
 from tests.helpers import small_chat
 
+UP = "blk.0.ffn_up.weight"
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp's programs on PATH")
 ARCHITECTURES = {"llama": "llama", "qwen3": "qwen3", "bitnet": "bitnet-b1.58"}
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}  # rows that TQ2_0's blocks divide
@@ -164,3 +169,25 @@ def write_gguf(path, metadata, tensors):
 
 def save_as_gguf(model, path, type_name, changes=()):
     return write_gguf(path, metadata_of(model) | dict(changes), tensors_of(model, type_name))
+
+
+def opened(path, **options):
+    return Checkpoint(locate(path), **options)
+
+
+def weights_of(path, **options):
+    return dict(opened(path, **options).model.weights(torch.device("cpu")))
+
+
+def refused(path, message, **options):
+    with pytest.raises(BitMTPError, match=re.escape(message)) as error:
+        checkpoint = opened(path, **options)
+        checkpoint.chat(), list(checkpoint.model.weights(torch.device("cpu")))
+    assert str(error.value).isprintable() and len(str(error.value)) < 400
+
+
+def with_bytes(tensor, start, *values):
+    shape, type_id, data = tensor
+    data = data.copy()
+    data[-1, start : start + len(values)] = values
+    return shape, type_id, data
