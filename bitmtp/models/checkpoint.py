@@ -18,43 +18,21 @@ from bitmtp.errors import BitMTPError, one_line
 from bitmtp.files import check_version, durable, hash_files, read_json, staged, write_json
 from bitmtp.models.architecture import FAMILIES, Architecture
 from bitmtp.models.chat import Chat
-from bitmtp.models.detection import AUTHORS_KEYS, authors_drafting, detect_form
+from bitmtp.models.detection import AUTHORS_KEYS, authors_drafting
 from bitmtp.models.drafter import DRAFTER_FILE, DRAFTER_VERSION, Drafter, DrafterConfig
-from bitmtp.models.forms import Form, Grid, Packed
+from bitmtp.models.folder import GENERATION_FILE, ModelFolder
+from bitmtp.models.forms import Form, Packed, require_tensor
 from bitmtp.models.gguf.reader import GgufFile
-from bitmtp.models.gguf.tensors import Blocks, GgufTensors
 from bitmtp.models.model import FORMAT_VERSION, MARKER_KEY, Marker, Model, Origin, Storage, Weights
 from bitmtp.models.settings import WeightsKind
 from bitmtp.models.shards import Shards, Tensors, write_shards
-from bitmtp.models.source import LICENCE_FILES, Source
+from bitmtp.models.source import Source
 from bitmtp.quant.packing import PackedMatrix, Weight
 from bitmtp.quant.scheme import EMBEDDING, HEAD
 from bitmtp.schema import require_choice
 
 log = logging.getLogger(__name__)
-GENERATION_FILE = "generation_config.json"
 CHECKSUMS_FILE = "checksums.json"
-
-
-class ModelFolder:
-    """What a folder says of its model, besides the tensors."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.config = path, read_json(path / "config.json")
-
-    @property
-    def generation(self) -> dict[str, Any]:
-        """How Transformers and vLLM sample from the model. Without the file, they take token ids from config.json."""
-        if (self.path / GENERATION_FILE).exists():
-            return read_json(self.path / GENERATION_FILE)
-        return {key: self.config[key] for key in ("bos_token_id", "pad_token_id") if self.config.get(key) is not None}
-
-    def licences(self) -> dict[str, bytes]:
-        found = {file for pattern in LICENCE_FILES for file in self.path.glob(pattern)}
-        return {file.name: file.read_bytes() for file in sorted(found) if file.is_file()}
-
-    def chat(self, eos_ids: tuple[int, ...], thinking: bool | None) -> Chat:
-        return Chat.load(self.path, eos_ids, thinking)
 
 
 def model_files(path: Path) -> ModelFolder | GgufFile:
@@ -78,21 +56,8 @@ class Checkpoint:
             self.marker = marker = _read_marker(config.pop(MARKER_KEY), source.path) if MARKER_KEY in config else None
             drafting = marker.drafting if marker else authors_drafting(source, config)
             values = {key: value for key, value in config.items() if key not in AUTHORS_KEYS}
-            architecture = Architecture.from_dict(values, ours=marker is not None or source.path.is_file())
-            self.shards: Tensors
-            self.form: Form | None
-            if isinstance(self.files, GgufFile):
-                self.shards = GgufTensors(source.path, self.files.header, architecture)
-                self._check_shapes(architecture, None)
-                self.form = self._gguf_form(self.shards, weights)
-            else:
-                packed = marker is not None and marker.storage == "packed"
-                self.shards = Shards(source.path, Packed.STEM if packed else "model")
-                if marker and (packed or weights == "auto"):
-                    self.form = (Packed if packed else Grid)(marker.quantization) if marker.quantization else None
-                else:
-                    self.form = detect_form(source, config, architecture, self.shards, weights, drafting is not None)
-                self._check_shapes(architecture, self.form)
+            architecture = Architecture.from_dict(values, ours=self.files.config_is_ours)
+            self.shards, self.form = self.files.tensors(source, architecture, marker, weights, drafting is not None)
         except ValidationError as error:
             raise BitMTPError(f"cannot use {source.name}: {one_line(error)}") from error
 
@@ -108,36 +73,13 @@ class Checkpoint:
     def chat(self) -> Chat:
         return self.files.chat(self.model.eos_ids, self._thinking)
 
-    def _gguf_form(self, tensors: GgufTensors, weights: WeightsKind) -> Form | None:
-        if tensors.holds_floats:
-            return detect_form(self.source, {}, tensors.architecture, tensors, weights, drafts=False)
-        if weights == "latent":
-            raise BitMTPError("model.weights=latent does not apply to a quantised GGUF")
-        scheme = None if weights == "float" else tensors.scheme(self.marker.quantization if self.marker else None)
-        return Blocks(scheme) if scheme else None
-
-    def _check_shapes(self, architecture: Architecture, form: Form | None) -> None:
-        self._shapes = architecture.shapes()
-        self._repeats_head = HEAD in self.shards.entries and HEAD not in self._shapes
-        unused = {name for name in self.shards.entries if not name.endswith("rotary_emb.inv_freq")}
-        for name, shape in (self._shapes | ({HEAD: self._shapes[EMBEDDING]} if self._repeats_head else {})).items():
-            unused -= _require_tensor(self.shards, form, name, shape)
-        if unused:
-            raise BitMTPError(f"tensor {min(unused)} in {self.source.path} has no place in its architecture")
-
     def _weights(self, device: torch.device) -> Weights:
-        if self._repeats_head and not torch.equal(self.shards.read(HEAD), self.shards.read(EMBEDDING)):
+        names = self.model.architecture.shapes()
+        repeats_head = HEAD in self.shards.entries and HEAD not in names
+        if repeats_head and not torch.equal(self.shards.read(HEAD), self.shards.read(EMBEDDING)):
             raise BitMTPError(f"config.json ties the head, but {HEAD} differs from {EMBEDDING}")
-        for name in self._shapes:
+        for name in names:
             yield name, _read_tensor(self.shards, self.form, name, device)
-
-
-def _require_tensor(shards: Tensors, form: Form | None, name: str, shape: tuple[int, ...]) -> set[str]:
-    """Returns the names of its parts in the files."""
-    parts = form.parts(name, shape) if form and form.scheme.covers(name) else {name: [shape]}
-    for part, shapes in parts.items():
-        shards.require(part, *shapes)
-    return set(parts)
 
 
 def _read_tensor(shards: Tensors, form: Form | None, name: str, device: torch.device) -> Weight:
@@ -166,7 +108,7 @@ def _read_drafter(folder: Path, model: Architecture) -> Drafter | None:
         raise BitMTPError(f"cannot use {path}: {one_line(error)}") from error
     form, shapes = Packed(config.quantization), config.shapes(model)
     for name, shape in shapes.items():
-        _require_tensor(shards, form, name, shape)
+        require_tensor(shards, form, name, shape)
 
     def weights(device: torch.device) -> Weights:
         for name in shapes:

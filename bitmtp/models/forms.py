@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from bitmtp.errors import BitMTPError
+from bitmtp.models.architecture import Architecture
 from bitmtp.models.model import pack_matrix
 from bitmtp.models.shards import Tensors
 from bitmtp.quant.packing import PackedMatrix
-from bitmtp.quant.scheme import Quantization
+from bitmtp.quant.scheme import EMBEDDING, HEAD, Quantization
 from bitmtp.quant.ternary import Ternary, read_grid
 
 Parts = dict[str, list[tuple[int, ...]]]
@@ -92,6 +93,26 @@ class BitNetPacked(Form):
         codes = torch.cat([packed >> shift & 3 for shift in (0, 2, 4, 6)]).to(torch.int8) - 1
         scale = 1 / scale.float() if self.scale_divides else scale
         return PackedMatrix.pack(Ternary(codes, scale), self.scheme.group_size)
+
+
+def require_model(shards: Tensors, form: Form | None, architecture: Architecture) -> None:
+    """Check that the files hold the architecture's tensors and no others. A tied head may be stored again."""
+    shapes = architecture.shapes()
+    if HEAD in shards.entries:
+        shapes.setdefault(HEAD, shapes[EMBEDDING])
+    unused = {name for name in shards.entries if not name.endswith("rotary_emb.inv_freq")}
+    for name, shape in shapes.items():
+        unused -= require_tensor(shards, form, name, shape)
+    if unused:
+        raise BitMTPError(f"tensor {min(unused)} in {shards.path} has no place in its architecture")
+
+
+def require_tensor(shards: Tensors, form: Form | None, name: str, shape: tuple[int, ...]) -> set[str]:
+    """Returns the names of its parts in the files."""
+    parts = form.parts(name, shape) if form and form.scheme.covers(name) else {name: [shape]}
+    for part, shapes in parts.items():
+        shards.require(part, *shapes)
+    return set(parts)
 
 
 def _not_ternary(shards: Tensors, name: str) -> BitMTPError:

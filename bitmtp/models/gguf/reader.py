@@ -7,11 +7,17 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, TypeAd
 
 from bitmtp.errors import BitMTPError, briefly
 from bitmtp.files import check_version
+from bitmtp.models.architecture import Architecture
 from bitmtp.models.chat import Chat
+from bitmtp.models.detection import detect_form
+from bitmtp.models.forms import Form, require_model
 from bitmtp.models.gguf.header import read_header
-from bitmtp.models.gguf.tensors import OUTPUT
+from bitmtp.models.gguf.tensors import OUTPUT, Blocks, GgufTensors
 from bitmtp.models.gguf.tokenizer import TokenizerRecord, Vocabulary, under
 from bitmtp.models.model import MARKER_KEY, Marker
+from bitmtp.models.settings import WeightsKind
+from bitmtp.models.shards import Tensors
+from bitmtp.models.source import Source
 from bitmtp.schema import Schema
 
 RECORD_VERSION = 1
@@ -96,9 +102,11 @@ class Hyperparameters(Schema):
 class GgufFile:
     """It answers as a `ModelFolder` does."""
 
+    config_is_ours = True  # `Hyperparameters` writes it
+
     def __init__(self, path: Path) -> None:
-        self.path, self.header = path, read_header(path)
-        metadata = self.header.metadata
+        self.path, self._header = path, read_header(path)
+        metadata = self._header.metadata
         try:
             name = _architecture_name(metadata)
             self._record = _read_record(metadata[MARKER_KEY], path) if MARKER_KEY in metadata else None
@@ -111,7 +119,7 @@ class GgufFile:
             raise BitMTPError(f"cannot use {path}: {briefly(error)}") from error
 
     def licences(self) -> dict[str, bytes]:
-        text = self.header.metadata.get(LICENCE_KEY)
+        text = self._header.metadata.get(LICENCE_KEY)
         return {"LICENSE": str(text).encode()} if text else {}
 
     def chat(self, eos_ids: tuple[int, ...], thinking: bool | None) -> Chat:
@@ -121,17 +129,29 @@ class GgufFile:
         except Exception as error:  # the Rust library raises plain Exception
             raise BitMTPError(f"cannot read the tokenizer in {self.path}: {briefly(error)}") from error
 
+    def tensors(
+        self, source: Source, architecture: Architecture, marker: Marker | None, weights: WeightsKind, drafts: bool
+    ) -> tuple[Tensors, Form | None]:
+        tensors = GgufTensors(self.path, self._header, architecture)
+        require_model(tensors, None, architecture)  # a tensor has one shape, whatever its type
+        if tensors.holds_floats:  # if the model drafts, they are an export that was expanded, and no latents
+            return tensors, detect_form(source, self.config, architecture, tensors, weights, drafts=False)
+        if weights == "latent":
+            raise BitMTPError("model.weights=latent does not apply to a quantised GGUF")
+        scheme = None if weights == "float" else tensors.scheme(marker.quantization if marker else None)
+        return tensors, Blocks(scheme) if scheme else None
+
     def _read_generation(self) -> dict[str, Any]:
         if self._record:
             return self._record.generation
-        stated, vocabulary = under("general.sampling", self.header.metadata), self._vocabulary
+        stated, vocabulary = under("general.sampling", self._header.metadata), self._vocabulary
         sampling = {name: stated[key] for name, key in SAMPLING_KEYS.items() if key in stated}
         ids = {"bos_token_id": vocabulary.bos, "eos_token_id": vocabulary.ends(), "pad_token_id": vocabulary.pad}
         return ids | ({"do_sample": True} | sampling if sampling else {})
 
     def _read_config(self, name: str) -> dict[str, Any]:
         known = {field.alias or key for key, field in Hyperparameters.model_fields.items()}
-        stated = under(name, self.header.metadata)
+        stated = under(name, self._header.metadata)
         for key in stated.keys() - known:
             if (value := stated.pop(key)) not in NEUTRAL.get(key, ()):
                 raise ValueError(f"{name}.{key}={value!r} is not implemented")
@@ -139,10 +159,10 @@ class GgufFile:
         config = Hyperparameters.model_validate({"vocab_size": tokens} | stated).config(FAMILIES[name])
         if config["vocab_size"] != tokens:
             raise ValueError(f"{name}.vocab_size is {config['vocab_size']:,}, but it has {tokens:,} tokens")
-        if config["num_hidden_layers"] > len(self.header.tensors):
-            raise ValueError(f"{name}.block_count is more than its {len(self.header.tensors)} tensors")
+        if config["num_hidden_layers"] > len(self._header.tensors):
+            raise ValueError(f"{name}.block_count is more than its {len(self._header.tensors)} tensors")
         return config | {
-            "tie_word_embeddings": OUTPUT not in self.header.tensors,
+            "tie_word_embeddings": OUTPUT not in self._header.tensors,
             "bos_token_id": self._vocabulary.bos,
             "eos_token_id": self._vocabulary.stated_ends() or None,
             **({MARKER_KEY: self._record.marker.model_dump()} if self._record else {}),
