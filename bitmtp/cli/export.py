@@ -41,7 +41,7 @@ def run(settings: ExportSettings) -> None:
             _write_gguf(checkpoint, draft / "model.gguf", settings)
             copy_licences(checkpoint.files, draft)
         else:
-            save_model(checkpoint.model, checkpoint.chat(), draft, "packed", checkpoint.source.path, pick_device(None))
+            save_model(checkpoint.model, checkpoint.chat(), draft, "packed", checkpoint.files, pick_device(None))
         require_unused(out, out.resolve().name)  # again, since writing can take minutes
     size = sum(file.stat().st_size for file in ([out] if one_file else out.iterdir()))
     print(f"Wrote {out}: {size / 1e6:,.1f} MB, {8 * size / checkpoint.model.architecture.parameters:.2f} bits a weight")

@@ -33,9 +33,10 @@ from bitmtp.schema import require_choice
 
 log = logging.getLogger(__name__)
 CHECKSUMS_FILE = "checksums.json"
+ModelFiles = ModelFolder | GgufFile
 
 
-def model_files(path: Path) -> ModelFolder | GgufFile:
+def model_files(path: Path) -> ModelFiles:
     return GgufFile(path) if path.is_file() else ModelFolder(path)
 
 
@@ -132,14 +133,13 @@ def _eos_ids(generation: dict[str, Any], config: dict[str, Any]) -> tuple[int, .
 
 
 def save_model(
-    model: Model, chat: Chat, folder: Path, storage: Storage, source: Path | None, device: torch.device
+    model: Model, chat: Chat, folder: Path, storage: Storage, source: ModelFiles | None, device: torch.device
 ) -> None:
     """Write a model's folder, replacing `folder` only once the new one is whole.
 
-    It inherits the licences and generation defaults of `source`, a folder or a GGUF file.
+    It inherits the licences and generation defaults of `source`.
     """
     marker = Marker(storage=storage, quantization=model.quantization, drafting=model.drafting, origin=model.origin)
-    inherited = source and model_files(source)
     config = model.architecture.family_config()
     # Only float32 holds both the norms and the scales without rounding either.
     extra = {"architectures": [FAMILIES[config.model_type]], "dtype": "float32", MARKER_KEY: marker.model_dump()}
@@ -150,11 +150,11 @@ def save_model(
         if model.drafter:
             save_drafter(model.drafter, draft, device)
         write_json(draft / "config.json", config.to_dict() | extra | {"_name_or_path": ""})  # its author's local path
-        generation = inherited.generation if inherited else {}
+        generation = source.generation if source else {}
         write_json(draft / GENERATION_FILE, generation | {"eos_token_id": list(chat.eos_ids)})
         chat.tokenizer.save_pretrained(draft)
-        if inherited:
-            copy_licences(inherited, draft)
+        if source:
+            copy_licences(source, draft)
         _back_up_edits(folder, draft)
         if storage == "grid":  # a run refreshes this folder, and must tell its own weights from a user's
             hashes = {file.name: hash_files([file]) for file in sorted(draft.glob("*.safetensors"))}
@@ -187,7 +187,7 @@ def _substance(file: Path) -> bytes:
     )
 
 
-def copy_licences(source: ModelFolder | GgufFile, target: Path) -> None:
+def copy_licences(source: ModelFiles, target: Path) -> None:
     for name, text in source.licences().items():
         (target / name).write_bytes(text)
 

@@ -64,8 +64,8 @@ class BlockLosses(NamedTuple):
 class DrafterModule(TernaryModule):
     def __init__(self, settings: TrainSettings, start: Start, schedule: Schedule, plan: ExecutionPlan) -> None:
         super().__init__(settings, start.scheme, schedule, plan)
-        assert start.original and start.path and settings.objective.drafter
-        self.original, self.source, self.chat = start.original, start.path, start.chat
+        assert start.original and start.files and settings.objective.drafter
+        self.original, self.source, self.chat = start.original, start.files, start.chat
         self.options = settings.objective.drafter
 
     def setup(self, stage: str) -> None:
@@ -131,11 +131,11 @@ class DrafterModule(TernaryModule):
             return
         if (folder / DRAFTER_FILE).exists():
             return save_drafter(drafter, folder, device)
-        if model.quantization or self.source.is_file():
+        if model.quantization or self.source.path.is_file():
             return save_model(model, self.chat, folder, "packed", self.source, device)
         with staged(folder) as draft:
             draft.mkdir()
-            _copy_model(self.source, draft)
+            _copy_model(self.source.path, draft)
             save_drafter(drafter, draft, device)
 
     def _tap(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:

@@ -82,7 +82,7 @@ class QATModule(TernaryModule):
     def save_model(self, folder: Path) -> None:
         model = self.current_model()
         if self.trainer.is_global_zero:
-            save_model(model, self.chat, folder, "grid", self.start.path, self.plan.device)
+            save_model(model, self.chat, folder, "grid", self.start.files, self.plan.device)
 
     def _network(self, architecture: Architecture, scheme: Quantization | None) -> Network:
         network = Network(architecture, scheme, self.plan)

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from torch import Tensor
 from bitmtp.errors import BitMTPError
 from bitmtp.models.architecture import Architecture
 from bitmtp.models.chat import Chat
-from bitmtp.models.checkpoint import Checkpoint
+from bitmtp.models.checkpoint import Checkpoint, ModelFiles
 from bitmtp.models.drafter import new_drafter_config
 from bitmtp.models.forms import Latent
 from bitmtp.models.model import Drafting, Model, block_size_of, new_quantization, rounded_weights
@@ -40,7 +39,7 @@ class Start:
     chat: Chat
     drafting: Drafting | None
     original: Model | None = None  # before any rounding
-    path: Path | None = None  # the original's folder or GGUF file
+    files: ModelFiles | None = None  # the original's folder or GGUF file
     stored_latent: Callable[[str], Tensor | None] = lambda name: None  # behind a matrix of a ternary original
     frozen: bool = False  # only a drafter is trained, and `scheme` is the drafter's
 
@@ -106,7 +105,7 @@ def from_checkpoint(
                 f"{checkpoint.source.name} has a drafter of {earlier.layers} layers and {earlier.drafts} drafts: "
                 "continue it with those, or start from the model without it"
             )
-        return Start(model.architecture, scheme, chat, None, model, checkpoint.source.path, frozen=True)
+        return Start(model.architecture, scheme, chat, None, model, checkpoint.files, frozen=True)
     scheme = model.quantization or new_quantization(model.architecture, settings)
     settings.require_agreement(scheme)
     run_latents = {} if resumed else _latents_of_its_run(checkpoint)
@@ -124,7 +123,7 @@ def from_checkpoint(
     if drafting:  # a mask token that the vocabulary had to gain may lie past the embedding
         config.vocab_size = max(config.vocab_size, drafting.mask_token_id + 1)
     architecture = replace(model.architecture, config=config)
-    return Start(architecture, resumed or scheme, chat, drafting, model, checkpoint.source.path, stored_latent)
+    return Start(architecture, resumed or scheme, chat, drafting, model, checkpoint.files, stored_latent)
 
 
 def _latents_of_its_run(checkpoint: Checkpoint) -> dict[str, Tensor]:

@@ -37,9 +37,7 @@ def test_a_refreshed_folder_keeps_others_files(killed, monkeypatch):
 def test_a_users_file_with_one_of_our_names_is_kept(run):
     def save(source):
         opened = checkpoint.Checkpoint(locate(source))
-        checkpoint.save_model(
-            opened.model, opened.chat(), Path("model"), "grid", opened.source.path, torch.device("cpu")
-        )
+        checkpoint.save_model(opened.model, opened.chat(), Path("model"), "grid", opened.files, torch.device("cpu"))
         return {path.name: content for path, content in files_under("model").items()}
 
     shutil.copytree(run / "model", "model")

@@ -77,7 +77,7 @@ def test_float_models_run_as_they_are(tmp_path, family, changes, device):
 def test_loading_then_saving_keeps_every_code_and_scale(built, storage, tmp_path):
     folder, oracle = built
     checkpoint = Checkpoint(locate(folder))
-    save_model(checkpoint.model, checkpoint.chat(), tmp_path / "saved", storage, folder, CPU)
+    save_model(checkpoint.model, checkpoint.chat(), tmp_path / "saved", storage, checkpoint.files, CPU)
     assert_same_weights(tmp_path / "saved", oracle)
     saved = Checkpoint(locate(tmp_path / "saved")).model
     assert (saved.quantization, saved.drafting) == (checkpoint.model.quantization, checkpoint.model.drafting)

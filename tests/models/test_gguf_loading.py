@@ -1,6 +1,7 @@
 """Opening GGUF files: llama-quantize's, those built from descriptions, and the Hub's."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from bitmtp import BitMTPError, Engine
+from bitmtp.models.checkpoint import save_model
 from bitmtp.models.gguf import tensors as gguf_tensors
 from bitmtp.models.source import locate
 from bitmtp.quant.packing import PackedMatrix, dense
@@ -134,6 +136,16 @@ def test_evaluation_and_training_resume_on_a_file_unless_it_has_changed(command,
     command(*evaluation)
     plain, drafted = Engine.from_pretrained("model.gguf"), Engine.from_pretrained(quick(*training))
     assert drafted.generate(PROMPT, "tree", 8).token_ids == plain.generate(PROMPT, "ar", 8).token_ids
+
+
+def test_saving_does_not_read_the_source_again(bonsai_gguf):
+    stated = {"general.license.text": "Be kind.", "general.sampling.top_k": 20}
+    checkpoint = opened(path := write_gguf("model.gguf", bonsai_gguf[0] | stated, bonsai_gguf[1]))
+    weights = weights_of(path)
+    path.unlink()
+    model = replace(checkpoint.model, weights=lambda _: iter(weights.items()))
+    save_model(model, checkpoint.chat(), Path("saved"), "grid", checkpoint.files, torch.device("cpu"))
+    assert Path("saved/LICENSE").read_text() == "Be kind." and opened("saved").files.generation["top_k"] == 20
 
 
 def test_a_folder_opens_its_only_file_or_names_the_choices(bonsai_gguf):
