@@ -164,7 +164,7 @@ def _in_order(engine: "Engine", requests: Iterator["Decoding"], queued: int) -> 
 
 def _reply_fields(engine: "Engine", settings: "GenerateSettings") -> dict[str, Callable[["Generation"], Any]]:
     """What a line adds to its record."""
-    spelling = cache(lambda token: engine.chat.decode([token], continuing=True, special=True))
+    spelling = cache(engine.chat.spell)
 
     def entry(token: int, logprob: float) -> dict[str, Any]:
         return {"token": spelling(token), "token_id": token, "logprob": logprob}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from bitmtp.errors import BitMTPError, one_line
 from bitmtp.models.messages import (
@@ -37,6 +38,8 @@ CHATML = (
 ESCAPE = "qzxjescapedvkqz"
 CACHED_TURNS = 1024
 BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
+BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}  # byte-level BPE's alphabet
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"  # what bytes that are no character decode to
 
 
 class Reply(NamedTuple):
@@ -175,6 +178,24 @@ class Chat:
         before, its_text = self._letter if continuing else ([], "")
         shown = [id_ for id_ in ids if special or id_ not in self.special_tokens]
         return self.backend.decode(before + shown, skip_special_tokens=False)[len(its_text) :]
+
+    def token_bytes(self, id_: int, continuing: bool = True) -> bytes:
+        """A token's text as UTF-8. It may begin or end inside a character."""
+        text = self.decode([id_], continuing, special=True)
+        token = self.backend.id_to_token(id_) or ""  # an embedding may have rows beyond the tokenizer's
+        if REPLACEMENT not in text or REPLACEMENT in token:
+            return text.encode()
+        if BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(token[3:5])
+        return bytes(BYTE_OF_LETTER[letter] for letter in token)
+
+    def spell(self, id_: int) -> str:
+        """A token as log-probabilities name it. Part of a character is written as OpenAI does: `bytes:\\xe2\\x80`."""
+        bytes_ = self.token_bytes(id_)
+        try:
+            return bytes_.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in bytes_)
 
     def ends_bytes(self, id_: int) -> bool:
         """Byte fallback decodes a run of byte tokens as a whole, so its text is uncertain until such a token."""

@@ -186,7 +186,7 @@ class TextCompletion(Completion):
             tokens.append(generation.eos_logprobs)
         entries = self._vocabulary.text_entries([*(generation.prompt_logprobs or [] if echoes else []), *tokens])
         if echoes:  # nothing predicts the first token
-            opening = self._vocabulary.spell(self.requests[index].prompt[0])[0], None, None
+            opening = self._vocabulary.spell(self.requests[index].prompt[0]), None, None
             entries = {key: [value, *rest] for value, (key, rest) in zip(opening, entries.items(), strict=True)}
         return {"text": text, "logprobs": entries | {"text_offset": offsets[: len(entries["tokens"])]}}
 

@@ -84,6 +84,13 @@ def test_logprobs_are_the_librarys(answer, engine):
         assert found == reply.logprobs and "".join(entry["token"] for entry in line["logprobs"]) == line["text"]
 
 
+def test_logprobs_give_the_bytes_of_a_token_that_is_part_of_a_character(answer):
+    write_jsonl(IN, RECORDS[:1])
+    answer(logprobs=0, temperature=100, seed=0, max_new_tokens=40)
+    spelt = {entry["token"] for entry in read_jsonl(OUT)[0]["logprobs"]}
+    assert any(token.startswith("bytes:\\x") for token in spelt) and "\N{REPLACEMENT CHARACTER}" not in "".join(spelt)
+
+
 def test_a_sweep_writes_a_file_for_each_job(command, run):
     write_jsonl(IN, RECORDS[:2])
     command("generate", "-m", f"model.path={run}", f"prompts={IN}", "out=sweep", "max_new_tokens=1,2")

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bitmtp.engine.output import TokenLogprobs
 from bitmtp.models.messages import read_conversation
 from bitmtp.server.parsing import Call, Parts, parse_beginning, parse_reply
 from bitmtp.server.tokens import Vocabulary
@@ -84,7 +85,7 @@ def test_a_stream_holds_back_only_what_is_in_doubt():
 def test_tokens_spell_their_bytes(layout):
     chat, text = real_chat("qwen3", layout), " déjà 日本 🙂\n\N{REPLACEMENT CHARACTER}<|im_end|>"
     vocabulary, ids = Vocabulary(chat), chat.encode("a" + text)
-    spelt = list(map(vocabulary.spell, ids))
-    assert b"".join(bytes(bytes_) for _, bytes_ in spelt).endswith(text.encode())
-    assert "bytes:\\xf0" in [token for token, _ in spelt]
+    spelt = [vocabulary.chat_entry(TokenLogprobs(id_, 0.0, [])) for id_ in ids]
+    assert b"".join(bytes(entry["bytes"]) for entry in spelt).endswith(text.encode())
+    assert "bytes:\\xf0" in [entry["token"] for entry in spelt]
     assert "".join(vocabulary.pieces(ids)) == "a" + text
