@@ -1,5 +1,6 @@
 """Turning committed tokens into text, and ending at exactly the right token."""
 
+import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -14,6 +15,7 @@ if TYPE_CHECKING:  # reports read commits, and need not wait for Transformers
 LOOP_RUN = 8  # tokens
 PROMPT_END = 8  # tokens: enough to spell a think tag and a line end
 FIRST_SURROGATE = 0xD800  # decoded text holds none, so they can stand for special tokens in it
+GAP = "\udfff"  # the last surrogate stands for text that is left out, so that no stop string matches across it
 
 
 class Commit(NamedTuple):
@@ -71,35 +73,71 @@ def cut_at_stop(text: str, stops: Sequence[str]) -> str:
     return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
 
 
+class ByteRun:
+    """Consecutive tokens of byte fallback. They decode as a whole: one bad byte turns every one of them into U+FFFD."""
+
+    def __init__(self) -> None:
+        self._count, self._undecoded = 0, b""
+        self._characters: list[str] = []
+
+    def add(self, byte: bytes) -> None:
+        self._count += 1
+        self._undecoded += byte
+        try:
+            self._characters.append(self._undecoded.decode())
+            self._undecoded = b""
+        except UnicodeDecodeError:
+            self._undecoded = self._undecoded[:4]  # what is no character by then never will be
+
+    def text(self, limit: int | None = None) -> str:
+        """If the run ended here: all of it, or its last `limit` characters."""
+        limit = limit or self._count
+        if self._undecoded:
+            return "\N{REPLACEMENT CHARACTER}" * min(self._count, limit)
+        return GAP * (len(self._characters) > limit) + "".join(self._characters[-limit:])
+
+
 class Detokenizer:
     """Pieces of text that join up to the decoding of all the tokens, whatever bytes those hold."""
 
     def __init__(self, chat: "Chat", continuing: bool) -> None:
         self._chat, self._continuing = chat, continuing
-        self._pending: list[int] = []
+        self._partial = b""  # the start of a character, in byte-level BPE
+        self._run: ByteRun | None = None
+        self._alone = continuing  # the next token's text owes nothing to those before it
 
     def step(self, token: int) -> str:
-        chat, alone = self._chat, self._continuing and not self._pending
-        if alone and (piece := chat.whole_pieces.get(token)) is not None:
+        if self._alone and (piece := self._chat.whole_pieces.get(token)) is not None:
             return piece
-        if token in chat.special_tokens:
-            return ""
-        self._pending.append(token)
-        if not chat.ends_bytes(token) or self.uncertain().endswith("\N{REPLACEMENT CHARACTER}"):
-            return ""
-        piece = self.flush()
-        if alone:
-            chat.whole_pieces[token] = piece
+        was_alone, piece = self._alone, self._decode(token)
+        self._alone = self._continuing and not (self._partial or self._run)
+        if was_alone and self._alone:
+            self._chat.whole_pieces[token] = piece
         return piece
 
-    def uncertain(self) -> str:
-        """The pending tokens' text, which later bytes may change."""
-        return self._chat.decode(self._pending, self._continuing) if self._pending else ""
+    def uncertain(self, limit: int | None = None) -> str:
+        """The text that later bytes may change. With `limit`, only the end of a long run of them."""
+        if self._run:
+            return self._run.text(limit)
+        return self._partial.decode(errors="replace") if self._partial else ""
 
     def flush(self) -> str:
-        piece, self._continuing = self.uncertain(), self._continuing or bool(self._pending)
-        self._pending = []
+        piece, self._partial, self._run = self.uncertain(), b"", None
         return piece
+
+    def _decode(self, token: int) -> str:
+        chat = self._chat
+        if token in chat.special_tokens or chat.backend.id_to_token(token) is None:
+            return ""
+        bytes_, self._continuing = self._partial + chat.token_bytes(token, self._continuing), True
+        if token in chat.fallback_ids:
+            self._run = self._run or ByteRun()
+            self._run.add(bytes_)
+            return ""
+        run = self.flush() if self._run else ""
+        text, used = codecs.utf_8_decode(bytes_, "replace", False)
+        self._partial = bytes_[used:]
+        return run + text
 
 
 class StopStrings:
@@ -114,6 +152,7 @@ class StopStrings:
         for id_, mark in self.marks.items():
             marked = [stop.replace(special_tokens[id_], mark) for stop in marked]
         self._stops = list({*stops, *marked})
+        self.longest = max(map(len, [*stops, END_THINK]))  # of all that it watches for
         self._certain = self._held = ""
         self._await(next_tag)
 
@@ -129,7 +168,8 @@ class StopStrings:
     def release(self) -> str:
         held, start = self._held, len(self._held)
         if not self._first_letters.isdisjoint(held):
-            start = next((i for i in range(start) if any(s.startswith(held[i:]) for s in self._watched)), start)
+            starts = range(max(start - self.longest, 0), start)
+            start = next((i for i in starts if any(s.startswith(held[i:]) for s in self._watched)), start)
         text, self._certain, self._held = self._certain + held[:start], "", held[start:]
         return text.translate(self._unmark) if self.marks else text
 
@@ -189,7 +229,7 @@ class Transcript:
                 generation.pieces.append(piece := detokenizer.flush() if mark else detokenizer.step(token))
                 if stops is None:
                     text += piece
-                elif stops.add(piece + mark, detokenizer.uncertain()):
+                elif stops.add(piece + mark, detokenizer.uncertain(stops.longest)):
                     return self._close("stop", text)
             if len(generation.token_ids) == self._max_new_tokens:
                 return self._close("length", text)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,9 +37,7 @@ CHATML = (
 # Plain letters pass unchanged through a template's filters.
 ESCAPE = "qzxjescapedvkqz"
 CACHED_TURNS = 1024
-BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
 BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}  # byte-level BPE's alphabet
-REPLACEMENT = "\N{REPLACEMENT CHARACTER}"  # what bytes that are no character decode to
 
 
 class Reply(NamedTuple):
@@ -179,16 +177,6 @@ class Chat:
         shown = [id_ for id_ in ids if special or id_ not in self.special_tokens]
         return self.backend.decode(before + shown, skip_special_tokens=False)[len(its_text) :]
 
-    def token_bytes(self, id_: int, continuing: bool = True) -> bytes:
-        """A token's text as UTF-8. It may begin or end inside a character."""
-        text = self.decode([id_], continuing, special=True)
-        token = self.backend.id_to_token(id_) or ""  # an embedding may have rows beyond the tokenizer's
-        if REPLACEMENT not in text or REPLACEMENT in token:
-            return text.encode()
-        if BYTE_TOKEN.fullmatch(token):
-            return bytes.fromhex(token[3:5])
-        return bytes(BYTE_OF_LETTER[letter] for letter in token)
-
     def spell(self, id_: int) -> str:
         """A token as log-probabilities name it. Part of a character is written as OpenAI does: `bytes:\\xe2\\x80`."""
         bytes_ = self.token_bytes(id_)
@@ -197,10 +185,21 @@ class Chat:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in bytes_)
 
-    def ends_bytes(self, id_: int) -> bool:
-        """Byte fallback decodes a run of byte tokens as a whole, so its text is uncertain until such a token."""
-        token = self.backend.id_to_token(id_)
-        return token is not None and id_ not in self.special_tokens and not BYTE_TOKEN.fullmatch(token)
+    @cached_property
+    def fallback_ids(self) -> frozenset[int]:
+        """SentencePiece's tokens for single bytes."""
+        ids = (self.backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
+        return frozenset(id_ for id_ in ids if id_ is not None)
+
+    def _token_bytes(self, id_: int, continuing: bool = True) -> bytes:
+        """A token's text as UTF-8. It may begin or end inside a character."""
+        text = self.decode([id_], continuing, special=True)
+        token = self.backend.id_to_token(id_) or ""  # an embedding may have rows beyond the tokenizer's
+        if "\N{REPLACEMENT CHARACTER}" not in text or "\N{REPLACEMENT CHARACTER}" in token:
+            return text.encode()
+        if id_ in self.fallback_ids:
+            return bytes.fromhex(token[3:5])
+        return bytes(BYTE_OF_LETTER[letter] for letter in token)
 
     def _index_special_tokens(self) -> None:
         added = self.backend.get_added_tokens_decoder()
@@ -216,6 +215,7 @@ class Chat:
         always_matched = (re.escape(end.content) for end in ends if not end.normalized and not end.single_word)
         self._turn_ends = re.compile(f"({_any_of(always_matched)})")
         self._turn_ids = lru_cache(CACHED_TURNS)(self._ids)
+        self.token_bytes = cache(self._token_bytes)
         vars(self).pop("_unescaping", None)
 
     @cached_property

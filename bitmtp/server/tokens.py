@@ -10,11 +10,11 @@ from bitmtp.models.chat import Chat
 
 class Vocabulary:
     def __init__(self, chat: Chat) -> None:
-        self.chat, self.spell, self._bytes = chat, cache(chat.spell), cache(chat.token_bytes)
+        self.chat, self.spell = chat, cache(chat.spell)
 
     def chat_entry(self, token: TokenLogprobs) -> dict[str, Any]:
         def described(id_: int, logprob: float) -> dict[str, Any]:
-            return {"token": self.spell(id_), "logprob": logprob, "bytes": tuple(self._bytes(id_))}
+            return {"token": self.spell(id_), "logprob": logprob, "bytes": tuple(self.chat.token_bytes(id_))}
 
         return described(token.token_id, token.logprob) | {"top_logprobs": [described(*top) for top in token.top]}
 

@@ -57,6 +57,30 @@ def test_streamed_text_is_the_decoding_of_transformers_whatever_the_bytes(layout
         assert out.text == "".join(out.pieces) == whole[len(before) :]
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_long_run_of_bytes_stops_at_the_first_token_whose_decoding_holds_a_stop_string(layout):
+    chat, rng = real_chat("qwen3", layout), random.Random(layout)
+    opening, letters = chat.encode("How"), "猫犬🙂\n\ufffd"
+    for _ in range(80):
+        tokens = chat.encode("a" + "".join(rng.choices(letters, [9, 9, 2, 1, 1], k=20)))
+        if rng.random() < 0.3:
+            del tokens[rng.randrange(len(tokens))]
+        stop = "".join(rng.choices("a" + letters, [2, 9, 9, 2, 1, 2], k=rng.randint(1, 10)))
+        texts = [chat.tokenizer.decode(opening + tokens[:count])[len("How") :] for count in range(len(tokens) + 1)]
+        count = next((count for count, text in enumerate(texts) if stop in text), len(tokens))
+        out = streamed(chat, tokens, [stop])
+        assert (out.token_ids, out.text) == (tokens[:count], texts[count].partition(stop)[0])
+
+
+@pytest.mark.parametrize(("layout", "token"), [("bytes", "ä"), ("metaspace", "<0xE4>"), ("metaspace", "<0x41>")])
+def test_a_run_of_bytes_is_not_decoded_again_for_each_token(layout, token, monkeypatch):
+    chat, sizes = real_chat("qwen3", layout), []
+    decode = chat.decode
+    monkeypatch.setattr(chat, "decode", lambda ids, *args, **more: sizes.append(len(ids)) or decode(ids, *args, **more))
+    assert len(streamed(chat, [chat.backend.token_to_id(token)] * 500, ["never said"]).text) == 500
+    assert sum(sizes) < 2 * 500
+
+
 @pytest.mark.parametrize("layout", ["bytes", "metaspace"])
 @pytest.mark.parametrize(
     ("stop", "text"),
