@@ -139,7 +139,7 @@ def save_model(
 
     It inherits the licences and generation defaults of `source`.
     """
-    marker = Marker(storage=storage, quantization=model.quantization, drafting=model.drafting, origin=model.origin)
+    marker = model.marker(storage)
     config = model.architecture.family_config()
     # Only float32 holds both the norms and the scales without rounding either.
     extra = {"architectures": [FAMILIES[config.model_type]], "dtype": "float32", MARKER_KEY: marker.model_dump()}

@@ -71,6 +71,9 @@ class Model:
     def block_size(self) -> int:
         return block_size_of(self.drafting)
 
+    def marker(self, storage: Storage) -> Marker:
+        return Marker(storage=storage, quantization=self.quantization, drafting=self.drafting, origin=self.origin)
+
     def checked_weights(self, device: torch.device) -> Weights:
         """The weights, which end in an error if they are not those that the drafter was trained on."""
         model_hash = ModelHash()

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -89,6 +90,26 @@ def test_bitnet_is_refused_and_leaves_no_file(tmp_path):
     with pytest.raises(BitMTPError, match="use format=packed"):
         export(tmp_path / "source", tmp_path / "model.gguf", "q2_0")
     assert list(tmp_path.iterdir()) == [tmp_path / "source"]
+
+
+def test_a_scale_beyond_fp16_is_refused(tmp_path):
+    FORMS["bonsai-bf16-untied-sharded"](tmp_path / "source")
+    checkpoint = Checkpoint(locate(tmp_path / "source"))
+    weights = dict(checkpoint.model.weights(CPU))
+    weights["lm_head.weight"].scales[0, 0] = 1e5
+    model = replace(checkpoint.model, weights=lambda _: iter(weights.items()))
+    with pytest.raises(BitMTPError, match=r"lm_head\.weight has a scale beyond"):
+        save_gguf(model, checkpoint.chat(), tmp_path / "model.gguf", "q4_0", "", {})
+    assert list(tmp_path.iterdir()) == [tmp_path / "source"]
+
+
+@pytest.mark.parametrize("stated", [{"factor": None}, {"factor": 4.0, "partial_rotary_factor": 1.0}])
+def test_yarn_is_exported_however_a_config_states_it(tmp_path, stated):
+    FORMS["llama-groups-of-64"](source := tmp_path / "source")
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "original_max_position_embeddings": 128} | stated
+    edit_json(source / "config.json", rope_parameters=rope, max_position_embeddings=512)
+    paths = source, export(source, tmp_path / "model.gguf", "q4_0")
+    assert torch.equal(*(Checkpoint(locate(path)).model.architecture.rotary_table(500) for path in paths))
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -83,6 +83,13 @@ def test_a_bad_tensor_is_named(bonsai_gguf, change, message, weights):
     refused(write_gguf("model.gguf", bonsai_gguf[0], bonsai_gguf[1] | change(bonsai_gguf[1])), message, weights=weights)
 
 
+def test_a_file_that_goes_after_it_was_opened_is_named(bonsai_gguf):
+    checkpoint = opened(path := write_gguf("model.gguf", *bonsai_gguf))
+    path.unlink()
+    with pytest.raises(BitMTPError, match=r"in model\.gguf cannot be read"):
+        checkpoint.shards.read("model.norm.weight")
+
+
 def test_a_third_meaning_of_id_42_is_not_misread():
     refused(save_as_gguf(ternary_network("qwen3", 128), "model.gguf", "scale last"), "a code other than -1, 0 and 1")
 

@@ -23,7 +23,7 @@ from bitmtp.schema import Schema
 RECORD_VERSION = 1
 LICENCE_KEY = "general.license.text"
 # llama.cpp's plain `bitnet` is left out: it runs with SiLU, and a file does not say if its model wants squared ReLU.
-FAMILIES = {"llama": "llama", "qwen3": "qwen3", "bitnet-b1.58": "bitnet", "bitnet-25": "bitnet"}
+FAMILY_OF = {"llama": "llama", "qwen3": "qwen3", "bitnet-b1.58": "bitnet", "bitnet-25": "bitnet"}
 # From generation_config.json's names to those under `general.sampling`.
 SAMPLING_KEYS = {
     "temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat",
@@ -110,7 +110,7 @@ class GgufFile:
         try:
             name = _architecture_name(metadata)
             self._record = _read_record(metadata[MARKER_KEY], path) if MARKER_KEY in metadata else None
-            self._vocabulary = Vocabulary.read(metadata, FAMILIES[name])
+            self._vocabulary = Vocabulary.read(metadata, FAMILY_OF[name])
             self.generation = self._read_generation()
             self.config = self._read_config(name)
         except BitMTPError:
@@ -156,7 +156,7 @@ class GgufFile:
             if (value := stated.pop(key)) not in NEUTRAL.get(key, ()):
                 raise ValueError(f"{name}.{key}={value!r} is not implemented")
         tokens = len(self._vocabulary.tokens)
-        config = Hyperparameters.model_validate({"vocab_size": tokens} | stated).config(FAMILIES[name])
+        config = Hyperparameters.model_validate({"vocab_size": tokens} | stated).config(FAMILY_OF[name])
         if config["vocab_size"] != tokens:
             raise ValueError(f"{name}.vocab_size is {config['vocab_size']:,}, but it has {tokens:,} tokens")
         if config["num_hidden_layers"] > len(self._header.tensors):
@@ -177,8 +177,8 @@ def _architecture_name(metadata: dict[str, Any]) -> str:
         raise ValueError("it is one part of a split model. Join the parts with llama-gguf-split --merge")
     if (kind := metadata.get("general.type", "model")) != "model":
         raise ValueError(f"general.type={kind!r} is not a model")
-    if (name := str(metadata.get("general.architecture"))) not in FAMILIES:
-        raise ValueError(f"general.architecture={name!r} is not implemented (supported: {', '.join(FAMILIES)})")
+    if (name := str(metadata.get("general.architecture"))) not in FAMILY_OF:
+        raise ValueError(f"general.architecture={name!r} is not implemented (supported: {', '.join(FAMILY_OF)})")
     return name
 
 
