@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
@@ -18,7 +18,7 @@ from bitmtp.engine.modes import Mode
 from bitmtp.engine.settings import EngineSettings
 from bitmtp.errors import BitMTPError
 from bitmtp.files import read_jsonl, user_path
-from bitmtp.models.messages import Conversation, Message
+from bitmtp.models.messages import Conversation, Message, Unusable, read_tool
 
 if TYPE_CHECKING:
     from bitmtp.engine.engine import Stream
@@ -56,7 +56,7 @@ def run(settings: GenerateSettings, prompt: str | None, system: str | None) -> N
     if not settings.chat and (settings.tools or system is not None):
         raise BitMTPError("tools= and system= apply only to a chat prompt, not with chat=false")
     opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
-    tools = read_jsonl(user_path(settings.tools)) if settings.tools else None
+    tools = _read_tools(user_path(settings.tools)) if settings.tools else None
     if settings.prompts:
         if prompt is not None:
             raise BitMTPError("pass either prompt= or prompts=, not both")
@@ -73,6 +73,14 @@ def run(settings: GenerateSettings, prompt: str | None, system: str | None) -> N
     else:
         asked = [*opening, {"role": "user", "content": prompt}] if settings.chat else prompt
         show_reply(stream(asked), exact=not sys.stdout.isatty())
+
+
+def _read_tools(path: Path) -> list[dict[str, Any]]:
+    """Checked here, or a fault would wait for the model and be blamed on the first prompt."""
+    try:
+        return list(map(read_tool, read_jsonl(path)))
+    except Unusable as error:
+        raise BitMTPError(f"{path}: {error}") from error
 
 
 def _answer_file(settings: GenerateSettings, defaults: Conversation) -> None:

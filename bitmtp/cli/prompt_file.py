@@ -48,6 +48,8 @@ class ReplyFile:
         self._record = real.with_name(f".{real.name}.job") / "job.json"
         if path.exists() and path.samefile(prompts):
             raise BitMTPError(f"{path} is the file of prompts; choose another out=")
+        if path == Path("-"):
+            raise BitMTPError("replies are written to a file, not to standard output; choose another out=")
         if path.suffix.lower() in (*TABLES, *ARROW, *CODECS):
             raise BitMTPError(f"replies are written as JSON Lines, not as {path.suffix}; choose another out=")
         self._stored()
@@ -129,7 +131,7 @@ def answer(engine: "Engine", model_hash: str, file: PromptFile, out: ReplyFile, 
     with out.claimed(conditions, settings.seed if settings.temperature else 0) as seed:
         done, count = out.resume(heads), len(heads)
         if done == count:
-            return print(f"{out.path} already holds all {count:,} replies")
+            return print(f"{out.path} already holds {_replies(count)}, one for each prompt")
         _announce(file, done, seed if settings.temperature else None)
         requests = (prepare(prompt=token_ids[at], seed=item_seed(seed, at)) for at in range(done, count))
         replies = _in_order(engine, requests, QUEUED_BATCHES * size)
@@ -140,7 +142,7 @@ def answer(engine: "Engine", model_hash: str, file: PromptFile, out: ReplyFile, 
                 lines.flush()
                 tokens += reply.decoded
                 bar.update()
-        print(f"Wrote {count - done:,} replies to {out.path}, at {tokens / (perf_counter() - start):,.0f} tok/s")
+        print(f"Wrote {_replies(count - done)} to {out.path}, at {tokens / (perf_counter() - start):,.0f} tok/s")
 
 
 def _in_order(engine: "Engine", requests: Iterator["Decoding"], queued: int) -> Iterator["Generation"]:
@@ -222,10 +224,14 @@ def _conditions(engine: "Engine", mode: Mode, settings: "GenerateSettings") -> d
     }
 
 
+def _replies(count: int) -> str:
+    return "1 reply" if count == 1 else f"{count:,} replies"
+
+
 def _announce(file: PromptFile, done: int, seed: int | None) -> None:
     if file.unused:
         note(f"Copied, but not shown to the model: {shorten(', '.join(file.unused), 240)}")
     if done:
-        note(f"Resuming after {done:,} replies")
+        note(f"Resuming after {_replies(done)}")
     if seed is not None:
         note(f"Sampling with seed={seed}")

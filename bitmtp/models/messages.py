@@ -49,7 +49,7 @@ def read_conversation(turns: Sequence[Any], tools: Any = None) -> Conversation:
     described = from_json(tools) or []
     if not isinstance(described, list | tuple):
         described = [described]
-    return Conversation(list(filter(None, map(_message, turns))), list(map(_tool, described)) or None)
+    return Conversation(list(filter(None, map(_message, turns))), list(map(read_tool, described)) or None)
 
 
 def opens_reasoning(prompt: str) -> bool:
@@ -140,7 +140,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
     raise Unusable("with a tool call that lacks a name or JSON arguments")
 
 
-def _tool(tool: Any) -> dict[str, Any]:
+def read_tool(tool: Any) -> dict[str, Any]:
     if isroutine(tool):
         from transformers.utils import get_json_schema
 

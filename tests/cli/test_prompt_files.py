@@ -200,6 +200,8 @@ def test_a_file_that_took_the_place_of_ours_is_kept(answer):
         ("", {"out": "mine.jsonl"}, "already holds something else"),
         ("", {"out": "."}, "is not a file"),
         ("", {"out": "out.csv"}, "JSON Lines"),
+        ("", {"out": "-"}, "not to standard output"),
+        ("", {"tools": "in.jsonl"}, "^in.jsonl: .*a tool that is not a JSON schema"),
         ("", {"out": None}, "needs out="),
         ("", {"prompts": None}, "out= applies only to a file of prompts"),
         ("", {"prompts": "none.jsonl"}, "none.jsonl is not a file"),
