@@ -1,4 +1,4 @@
-# What every command shares. Hydra itself writes nothing but a sweep's multirun.yaml.
+# Settings that all commands share. Hydra's own output is turned off, except for a sweep's multirun.yaml.
 defaults:
   - override /hydra/hydra_logging: none
   - override /hydra/job_logging: none

@@ -2,19 +2,19 @@ defaults:
   - command
   - engine
   - model: base
-  - decode: null # the fastest lossless mode that the model supports
+  - decode: null # null is the fastest lossless mode that the model supports
   - task: embedded
   - logger: wandb
   - _self_
   - experiment: null
 
-limit: null # only the first items
-max_new_tokens: null # null keeps the task's own cap
-data_dir: null # local copies of the task's files; null fetches them
-# More gives the same answers sooner, but speeds that compare only with the same batch size.
-batch_size: null # null is 1 for the five tasks and `embedded`, whose speed is a result, and a large batch for others
+limit: null # evaluate only this many items, from the start of the task
+max_new_tokens: null # null keeps the task's own limit
+data_dir: null # a folder with the task's files; null downloads them
+# A larger batch gives the same answers sooner, but speeds are comparable only at the same batch size.
+batch_size: null # null is 1 for the paper's five tasks and `embedded`, which are timed, and a large batch for others
 seed: 0 # for sampling
-score: true # false only generates; bitmtp-score does the rest, on any machine
+score: true # false only generates; bitmtp-score can then score the replies on any machine
 out: runs/eval/${now:%Y-%m-%d_%H-%M-%S.%f}
 
 hydra:

@@ -5,7 +5,7 @@ defaults:
 
 out: ??? # a folder, or a file that ends in .gguf
 format: null # packed or gguf; null writes a GGUF if `out` ends in .gguf
-gguf_type: q4_0 # which every llama.cpp runs, or q2_0: the same weights at half the size, for builds that have it
+gguf_type: q4_0 # q4_0 runs in every llama.cpp; q2_0 holds the same weights in half the size, but needs a newer build
 
 hydra:
   help:

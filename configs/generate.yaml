@@ -14,8 +14,8 @@ seed: null # for sampling; null draws one, and prints it
 prompts: null # a file of prompts: JSON Lines, JSON, CSV, Parquet, or text with one on each line
 out: null # the JSON Lines file for their replies; repeating the command resumes it
 column: null # the field that holds each prompt; null finds prompt, messages, question and the like
-logprobs: null # adds each token's log-probability to out, with this many top alternatives
-batch_size: null # the most prompts that share a pass; null is 256 on a GPU and 32 on a CPU
+logprobs: null # adds each token's log-probability to the replies, with this many top alternatives
+batch_size: null # the most prompts decoded together; null is 256 on a GPU and 32 on a CPU
 
 hydra:
   sweep:

@@ -4,7 +4,7 @@ defaults:
   - data: default
   - objective: mtp
   - trainer: default
-  - callbacks: null # or one of the ready-made ones, or a list of them
+  - callbacks: null # a config from callbacks/, or a list of them
   - logger: wandb
   - _self_
   - experiment: null
@@ -12,10 +12,10 @@ defaults:
 callbacks: {} # +callbacks.NAME._target_=CLASS adds any Lightning callback or profiler
 device: null # cpu, cuda or cuda:N; null takes a GPU if there is one
 seed: 0
-dry_run: false # true checks and tokenises the data, shows an example of each corpus, and trains nothing
-out: ${new_out} # left so, the newest unfinished run beside it with these settings is resumed instead
+dry_run: false # true only checks and tokenises the data, and shows an example from each data set
+out: ${new_out} # the run's folder; if not given, the newest unfinished run with these settings is resumed
 new_out: runs/train/${now:%Y-%m-%d_%H-%M-%S.%f}
 
 hydra:
   help:
-    header: Train a ternary model to draft several tokens at once.
+    header: Train a drafter for a frozen model, or train a ternary model to draft several tokens at once.

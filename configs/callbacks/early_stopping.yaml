@@ -1,6 +1,6 @@
-# Ends the run, and saves it, once a held-out figure has stopped improving.
+# Saves and ends the run once a validation metric has stopped improving.
 early_stopping:
   _target_: lightning.pytorch.callbacks.EarlyStopping
-  monitor: val/loss # any held-out metric
+  monitor: val/loss # any validation metric
   mode: min # or max
   patience: 3 # validations without an improvement

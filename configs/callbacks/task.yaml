@@ -8,6 +8,6 @@ callbacks:
     _target_: bitmtp.evaluation.callback.ScoreTask
     task: ${task}
     limit: 16 # items
-    data_dir: null # local copies of the task's files; null fetches them
-    decode: null # a mode's name; null is the fastest lossless one
+    data_dir: null # a folder with the task's files; null downloads them
+    decode: null # a decoding mode; null is the fastest lossless one
     batch_size: 8

@@ -1,3 +1,3 @@
-# Plain decoding: one token a pass.
+# Plain autoregressive decoding: one token per forward pass.
 name: ar
 drafts: false

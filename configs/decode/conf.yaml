@@ -1,4 +1,4 @@
-# Lossy: commits the confident run of every block, unverified.
+# Lossy, for MTP models: accepts drafts without verification while their probability is above the threshold.
 name: conf
 threshold: 0.9
 min_run: 1

@@ -1,4 +1,4 @@
-# Lossless, on any model: drafts are what followed the latest match of the text's end, in the prompt or the reply.
+# Lossless, for any model: prompt lookup, which copies drafts from earlier in the prompt or the reply.
 defaults: [tree, _self_]
 
 name: lookup

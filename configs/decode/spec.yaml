@@ -1,2 +1,2 @@
-# Lossless: a pass drafts a block, and the next verifies it.
+# Lossless, for MTP models: one forward pass drafts a block, and the next verifies it.
 name: spec

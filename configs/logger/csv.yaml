@@ -1,2 +1,2 @@
-# Files in the job's folder, and no W&B run.
+# Logs only to files in the job's folder, without W&B.
 name: csv

@@ -1,4 +1,4 @@
-# Those files, and a W&B run beside them.
+# Logs to files in the job's folder, and to a W&B run.
 name: wandb
 project: bitmtp
 entity: null

@@ -1,4 +1,4 @@
-# A float model: it decodes as it is, and training makes it ternary.
+# A float model. Decoding and objective=drafter leave it unchanged; the other objectives make it ternary.
 defaults: [base, _self_]
 
 path: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,4 +1,4 @@
-# Learns the embedded task on two CPU cores.
+# 0.5M parameters: learns the built-in `embedded` task on two CPU cores.
 defaults: [base, _self_]
 
 shape:

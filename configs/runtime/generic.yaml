@@ -1,4 +1,4 @@
-# The ablation's first rung: kernels that ignore the width, launched one by one, with the step on the host.
+# The runtime ablation's baseline: prefill kernels for every pass, no CUDA Graph, and drafts accepted on the host.
 width_kernels: false
 graphs: false
 device_step: false

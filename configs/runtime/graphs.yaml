@@ -1,4 +1,4 @@
-# Adds a CUDA Graph of the forward pass.
+# As `width`, with the forward pass in a CUDA Graph.
 width_kernels: true
 graphs: true
 device_step: false

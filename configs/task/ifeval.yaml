@@ -1,4 +1,4 @@
-# The metric is the one that fits the paper's scores. The cap is lm-eval's.
+# The paper does not name its metric; this is the one that fits its scores. The token limit is lm-eval's.
 defaults: [lm_eval, _self_]
 
 kind: bitmtp.evaluation.ifeval.IFEvalTask

@@ -1,4 +1,4 @@
-# The paper does not publish its prompt, cap or scorer.
+# The paper does not publish its prompt, token limit or scorer.
 defaults: [lm_eval, _self_]
 
 kind: bitmtp.evaluation.math500.Math500Task

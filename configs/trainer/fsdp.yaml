@@ -1,4 +1,4 @@
-# Weights, latents, gradients and optimiser state are sharded over the ranks (FSDP2).
+# Weights, latent weights, gradients and optimiser state are sharded over the ranks (FSDP2).
 defaults: [default, _self_]
 
 strategy: fsdp

@@ -1,4 +1,4 @@
-# The BitMTP authors' example settings for the joint objective. Their first stage has clip=1.
+# The paper's example settings for its MTP stage. Its SFT stage has clip=1.
 defaults: [default, _self_]
 
 epochs: 1
