@@ -1,1 +1,1 @@
-"""From records to token ids and labels, to packed rows with mask blocks."""
+"""Training data: reading records, tokenising them, and packing them into micro-batches."""

@@ -1,4 +1,4 @@
-"""The data of a drafter's step: replies for the frozen model to read, and the places at which to draft."""
+"""Micro-batches for training a drafter: text for the frozen model to read, and the positions at which to draft."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,26 +13,26 @@ from bitmtp.data.steps import StepData, Steps
 
 
 class Blocks(NamedTuple):
-    """A block's anchor is the position of its newest token. Its row j predicts the token j + 1 places later."""
+    """A block's anchor is the position of its newest token. Its row j predicts the token j + 1 positions later."""
 
-    text: Sequences  # the examples, packed
+    text: Sequences  # the packed examples
     replies: Tensor  # the rows of `text` that predict a reply's token
-    rows: Tensor  # [examples, length]: each position's row of `text`
+    rows: Tensor  # [examples, length]: the row of `text` at each position
     anchors: Tensor  # [examples, blocks]
-    twins: Tensor  # [examples, blocks, drafts]: which of `replies` predicts what the block's row should
-    counted: Tensor  # the same shape: false past the end of a reply, and in a block that only pads
+    twins: Tensor  # [examples, blocks, drafts]: for each draft, the entry of `replies` with the same target
+    counted: Tensor  # [examples, blocks, drafts]: false past the end of a reply, and in padding blocks
 
 
 class BlockExample(NamedTuple):
     rows: ExampleRows
     anchors: np.ndarray
     counted: np.ndarray  # [anchors, drafts]
-    size: int  # its text and its blocks
+    size: int  # rows of text and of blocks
 
 
 @dataclass(frozen=True)
 class BlockSteps(Steps):
-    """Validation takes consecutive anchors, along which it can follow a decoder."""
+    """Training draws random anchors. Validation takes consecutive ones, so that it can simulate decoding."""
 
     drafts: int = 1
     blocks: int = 1
@@ -40,18 +40,18 @@ class BlockSteps(Steps):
     def lay_out(self, batch: dict[str, Any], rng: np.random.Generator) -> StepData:
         examples = []
         for ids, in_reply in zip(batch["ids"], batch["in_reply"], strict=True):
-            places = np.flatnonzero(in_reply[1:])
-            count = min(self.blocks, len(places))
-            run = places[rng.integers(len(places) - count + 1) :][:count]
-            anchors = run if self.in_order else rng.choice(places, count, replace=False)
-            rows = example_rows(ids, in_reply, None, places[:0])
+            positions = np.flatnonzero(in_reply[1:])
+            count = min(self.blocks, len(positions))
+            run = positions[rng.integers(len(positions) - count + 1) :][:count]
+            anchors = run if self.in_order else rng.choice(positions, count, replace=False)
+            rows = example_rows(ids, in_reply, None, positions[:0])
             predicts_reply = np.pad(rows.targets != IGNORED, (0, self.drafts))
             counted = predicts_reply[anchors[:, None] + np.arange(self.drafts)].cumprod(1)
             examples.append(BlockExample(rows, anchors, counted, rows.size + self.blocks * self.drafts))
-        idle = [examples[0]._replace(counted=0 * examples[0].counted)]  # for a rank that must keep in step with others
+        dummy = [examples[0]._replace(counted=0 * examples[0].counted)]  # so that every rank runs a micro-batch
         groups = self.packing.share_out(examples, self.ranks)[self.rank :: self.ranks]
         targets = sum(example.counted.sum() for example in examples)
-        return StepData([self._pack(group or idle) for group in groups], sum(e.size for e in examples), int(targets))
+        return StepData([self._pack(group or dummy) for group in groups], sum(e.size for e in examples), int(targets))
 
     def _pack(self, examples: list[BlockExample]) -> Blocks:
         text, slots = self.packing.lay_out([example.rows for example in examples])

@@ -1,4 +1,4 @@
-"""Examples kept on disk, beside the `datasets` library's own cache, and read through a memory map."""
+"""The on-disk cache of tokenised examples. It lies inside the `datasets` cache, and is memory-mapped."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -15,20 +15,20 @@ from filelock import FileLock
 
 from bitmtp.files import hash_files, read_json, remove_drafts, staged, write_json
 
-# `hash` is of the conversation's text, so it is the same under every tokenizer. `part` counts its examples.
+# `hash` covers the conversation's text, so it is the same under every tokenizer. `part` numbers a chat's examples.
 SCHEMA = pa.schema(
     {"ids": pa.list_(pa.int32()), "in_reply": pa.list_(pa.bool_()), "hash": pa.int64(), "part": pa.int32()}
 )
 EXAMPLES, NOTES = "examples.arrow", "notes.json"
-MAKERS = ("data/*.py", "models/chat.py", "models/messages.py", "models/template.py", "files.py")
-Notes = dict[str, Any]
+TOKENISING_CODE = ("data/*.py", "models/chat.py", "models/messages.py", "models/template.py", "files.py")
+Notes = dict[str, Any]  # statistics that are stored with a cache entry
 
 
 @dataclass(frozen=True)
 class Examples:
     table: datasets.Dataset  # SCHEMA's columns, as NumPy arrays
     key: str  # changes with the content
-    notices: tuple[str, ...] = ()  # how the examples differ from their records
+    notices: tuple[str, ...] = ()  # warnings about how the examples differ from their records
 
     @classmethod
     def join(cls, parts: list["Examples"]) -> "Examples":
@@ -53,7 +53,7 @@ def cache_key(*inputs: object) -> str:
 
 
 def cached(key: str, make: Callable[[Notes], Iterable[pa.RecordBatch]]) -> tuple[Examples | None, Notes]:
-    """What `make` yields, if anything, and what it notes. Of several ranks that ask, one makes it and the rest wait."""
+    """Returns the examples that `make` yields, if any, and its notes. One rank builds an entry while others wait."""
     folder = Path(datasets.config.HF_DATASETS_CACHE, "bitmtp", f"{key}-{_code_version()}")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
@@ -73,6 +73,6 @@ def cached(key: str, make: Callable[[Notes], Iterable[pa.RecordBatch]]) -> tuple
 
 @cache
 def _code_version() -> str:
-    """An upgrade, or a researcher's edit, must not be answered with stale examples."""
+    """A hash of the tokenising code, so that an upgrade or an edit invalidates the cache."""
     package = Path(__file__).parents[1]
-    return hash_files(file for pattern in MAKERS for file in sorted(package.glob(pattern)))[:8]
+    return hash_files(file for pattern in TOKENISING_CODE for file in sorted(package.glob(pattern)))[:8]

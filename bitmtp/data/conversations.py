@@ -1,4 +1,4 @@
-"""From a record, in any of the usual layouts, to a conversation or a document."""
+"""Converting a record, in any of the common column layouts, to a conversation or a plain-text document."""
 
 import ast
 import re
@@ -24,7 +24,7 @@ from bitmtp.models.messages import (
 )
 
 CHATS = ("messages", "conversations", "conversation")
-EXCHANGES = (
+PAIRS = (
     ("question", "answer"),
     ("problem", "solution"),
     ("prompt", "completion"),
@@ -35,48 +35,51 @@ EXCHANGES = (
     ("input", "output"),
     ("question", "response"),
 )
-PASSAGES = ("input", "context", "passage")  # they join the prompt
+PASSAGES = ("input", "context", "passage")  # appended to the prompt
 CHOICES = ("choices", "options")
 SYSTEMS = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
-VERDICTS = ("label", "kto_tag", "correct", "is_correct", "weight")  # on a record's replies
-TURN_VERDICTS = {"weight", "train", "label"}  # on one of them
+LABELS = ("label", "kto_tag", "correct", "is_correct", "weight")  # columns that mark a record's replies as good or bad
+TURN_LABELS = {"weight", "train", "label"}  # message keys that do so for one reply
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 GOOD, BAD = ("true", "1", "1.0", "yes", "good"), ("false", "0", "0.0", "-1", "no", "bad")
 MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from)\1\s*:""")
-PLACEHOLDER = {"role": "assistant", "content": "?"}
+PLACEHOLDER = {"role": "assistant", "content": "?"}  # stands in for a reply that the model will generate
 
 
 def layout_columns(columns: Columns) -> set[str]:
-    """The names by which a layout is recognised."""
+    """The column names by which a layout is recognised."""
     named = columns.model_dump(exclude={"ignore"}).values()
-    return {plain(name) for name in (*CHATS, *chain(*EXCHANGES), "text", *named) if name}
+    return {normalize(name) for name in (*CHATS, *chain(*PAIRS), "text", *named) if name}
 
 
-def plain(name: object) -> str:
-    return str(name).strip().lower()
+def normalize(value: object) -> str:
+    """A column name or label, for comparison."""
+    return str(value).strip().lower()
 
 
 class RecordReader:
     """Reads one record, and keeps track of the columns that it has not used."""
 
     def __init__(self, record: Record, columns: Columns) -> None:
-        self.columns, ignored = columns, set(map(plain, columns.ignore))
-        self.unused = {key: value for key, value in record.items() if not _empty(value) and plain(key) not in ignored}
-        self._keys = {plain(key): key for key, value in record.items() if value is not None}
+        self.columns, ignored = columns, set(map(normalize, columns.ignore))
+        self.unused = {
+            key: value for key, value in record.items() if not _empty(value) and normalize(key) not in ignored
+        }
+        self._keys = {normalize(key): key for key, value in record.items() if value is not None}
         # `answer` wins over `Answer`, unless the user names that.
         named = columns.messages, columns.prompt, columns.reply, columns.text, columns.system
-        self._keys |= {plain(key): key for key in (*self._keys, *named) if key and record.get(key) is not None}
+        self._keys |= {normalize(key): key for key in (*self._keys, *named) if key and record.get(key) is not None}
         self.joined = False  # whether a passage or choices became part of the prompt
 
     def read(self, only_prompts: bool = False) -> Conversation | str:
-        """With `only_prompts`, a record that ends without a reply gains one, to be written anew."""
+        """With `only_prompts`, a record that ends without a reply gets a placeholder for the model to regenerate."""
         turns = self._turns(only_prompts)
         if isinstance(turns, str):
             return turns
         self._refuse_media()
-        for name in self._filled(VERDICTS):
-            if (verdict := plain(self._peek(name))) in BAD and not only_prompts:
+        for name in self._filled(LABELS):
+            if (verdict := normalize(self._peek(name))) in BAD and not only_prompts:
                 raise Unusable(f"whose {name} marks the reply as bad (if it means something else: data.columns.ignore)")
             if verdict in GOOD + BAD:
                 self._take(name)
@@ -86,14 +89,14 @@ class RecordReader:
         for index, message in enumerate(messages):
             if message["role"] == "assistant" and (index == 0 or _is_only_context(message)):
                 message["weight"] = 0
-            for key in sorted(message.keys() - KNOWN_KEYS - TURN_VERDICTS):
+            for key in sorted(message.keys() - KNOWN_KEYS - TURN_LABELS):
                 self.unused[f"{key} (in messages)"] = message[key]
         if not any(message["role"] == "assistant" and message.get("weight") != 0 for message in messages):
             raise Unusable("without a reply")
         return conversation
 
     def read_prompt(self) -> Conversation:
-        """What the record asks: its turns, less a last reply. A document is a user's message."""
+        """The record's messages without a final reply. A plain-text document becomes a user message."""
         turns = self._turns(only_prompts=True)
         self._refuse_media()
         if isinstance(turns, str):
@@ -110,42 +113,42 @@ class RecordReader:
             raise Unusable(f"with pictures or sound under {media[0]}")
 
     def _conversation(self, turns: list[Any]) -> Conversation:
-        """With the record's tools and system prompt."""
+        """The turns as a conversation, with the record's tools and system prompt added."""
         messages, _ = conversation = read_conversation(turns, self._take(*TOOLS))
         if not any(message["role"] == "system" for message in messages):
-            system = read_text(self._take(*([plain(self.columns.system)] if self.columns.system else SYSTEMS)))
+            system = read_text(self._take(*([normalize(self.columns.system)] if self.columns.system else SYSTEMS)))
             messages[:0] = [{"role": "system", "content": system}] if system else []
         return conversation
 
     def _turns(self, only_prompts: bool) -> list[Any] | str:
-        """Or a document."""
+        """The record's turns, or its text if it is a plain-text document."""
         columns = self.columns
         chats: tuple[str, ...] = CHATS
-        exchanges: tuple[tuple[str, str], ...] = EXCHANGES
+        pairs: tuple[tuple[str, str], ...] = PAIRS
         texts: tuple[str, ...] = ("text",)
         if columns.messages or columns.prompt or columns.text:
-            chats, texts = ((plain(name),) if name else () for name in (columns.messages, columns.text))
-            exchanges = ((plain(columns.prompt), plain(columns.reply)),) if columns.prompt and columns.reply else ()
+            chats, texts = ((normalize(name),) if name else () for name in (columns.messages, columns.text))
+            pairs = ((normalize(columns.prompt), normalize(columns.reply)),) if columns.prompt and columns.reply else ()
         for name in self._filled(chats):
             if isinstance(turns := _parsed(self._peek(name)), list):
                 self._take(name)
                 return turns
-        begun = [(asked, answered) for asked, answered in exchanges if asked in self._keys]
+        begun = [(asked, answered) for asked, answered in pairs if asked in self._keys]
         whole = [(asked, answered) for asked, answered in begun if self._filled([answered])]
         if whole or (begun and only_prompts):
-            return self._exchange(*(whole or begun)[0])
+            return self._pair_turns(*(whole or begun)[0])
         if any(answered in self._keys for _, answered in begun):
             raise Unusable("without a reply")
-        # Beside half of an exchange, `text` is no document.
-        if self._filled(texts) and not self._filled(chain(chats, *exchanges)):
+        # `text` is a document only if the record has no chat, prompt or reply column.
+        if self._filled(texts) and not self._filled(chain(chats, *pairs)):
             return read_text(self._take(*texts))
         if broken := self._filled(chats):
             raise Unusable(f"whose {broken[0]} is not a list of messages")
-        known = ", ".join([*chats, *map("/".join, exchanges), *texts])
+        known = ", ".join([*chats, *map("/".join, pairs), *texts])
         raise Unusable(f"with nothing under {known} (data.columns names others)")
 
-    def _exchange(self, asked: str, answered: str) -> list[Any]:
-        """Either side may itself be a list of messages."""
+    def _pair_turns(self, asked: str, answered: str) -> list[Any]:
+        """The turns of a prompt-reply pair. Either column may itself hold a list of messages."""
         prompt, reply = self._take(asked), self._take(answered)
         if turns := _as_messages(prompt):
             turns = [turn | {"weight": 0} for turn in turns]
@@ -161,7 +164,7 @@ class RecordReader:
         return turns if reply is None else turns + (_as_messages(reply) or [{"role": "assistant", "content": reply}])
 
     def _filled(self, names: Iterable[str]) -> list[str]:
-        """Those of these columns that hold something, and are still unused."""
+        """The columns among `names` that are not empty and not yet used."""
         return [name for name in names if name in self._keys and self._keys[name] in self.unused]
 
     def _peek(self, name: str) -> Any:
@@ -173,15 +176,15 @@ class RecordReader:
 
 
 def _is_only_context(reply: Message) -> bool:
-    """One that is marked so, or that would teach silence."""
+    """Whether a reply gets no loss: it is marked as bad, or is empty and would teach the model to say nothing."""
     content = reply["content"]
     answer = split_reasoning(content)[1] if END_THINK in content else content
     is_silent = not answer.strip() and "tool_calls" not in reply
-    return is_silent or any(plain(reply[key]) in BAD for key in reply.keys() & TURN_VERDICTS)
+    return is_silent or any(normalize(reply[key]) in BAD for key in reply.keys() & TURN_LABELS)
 
 
 def _earlier_turns(history: Any) -> list[Any]:
-    """Alpaca's pairs of a prompt and a reply, or messages."""
+    """A `history` column as messages. It holds either messages or Alpaca's prompt-reply pairs."""
     if turns := _as_messages(history):
         return turns
     pairs = _parsed(history) or []
@@ -195,14 +198,14 @@ def _paragraphs(passages: Any) -> str:
 
 
 def _listed(choices: Any, answer: Any) -> str:
-    """A line for each choice. Text, such as "A) one B) two", stays as it is."""
+    """Formats multiple-choice options, one per line. A string, such as "A) one B) two", is left as it is."""
     if isinstance(choices, list) and len(choices) <= len(ascii_uppercase):
         choices = dict(zip(ascii_uppercase, choices, strict=False))
-    elif isinstance(choices, dict) and choices.keys() == {"label", "text"}:  # ARC's way
+    elif isinstance(choices, dict) and choices.keys() == {"label", "text"}:  # the ARC data set's format
         choices = dict(zip(choices["label"], choices["text"], strict=False))
     if not isinstance(choices, dict):
         return read_text(choices)
-    number = plain(answer).removesuffix(".0")
+    number = normalize(answer).removesuffix(".0")
     if number not in choices and number in map(str, range(len(choices) + 1)):
         raise Unusable(
             "whose answer is a number that may count the choices from 0 or from 1 (give a letter or the text)"
@@ -221,7 +224,7 @@ def _as_messages(value: Any) -> list[Any] | None:
 
 
 def _parsed(cell: Any) -> Any:
-    """A table holds a list as JSON or, if pandas saved it, as Python."""
+    """Parses a cell that holds a list as JSON or, if pandas saved it, as a Python literal."""
     value = from_json(cell)
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
@@ -232,4 +235,4 @@ def _parsed(cell: Any) -> Any:
 def _empty(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
-    return value is None or value != value or value in ([], {})  # NaN is how pandas writes nothing
+    return value is None or value != value or value in ([], {})  # pandas writes missing values as NaN

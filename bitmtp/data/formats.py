@@ -1,4 +1,4 @@
-"""The records of a file, one at a time, each with its place in the file."""
+"""Streaming the records of a data file, each with its line or record number."""
 
 import csv
 import re
@@ -18,13 +18,13 @@ from bitmtp.errors import BitMTPError, briefly
 from bitmtp.files import json_objects, open_text
 
 Record = dict[str, Any]
-Place = int | str  # the number of a line or record; among shards, "3 of part-2.jsonl"
-Numbered = Iterator[tuple[Place, Record]]
+Location = int | str  # a line or record number; with several files, as in "3 of part-2.jsonl"
+Numbered = Iterator[tuple[Location, Record]]
 TEXT_PIECE = 100_000  # characters
-HEADER_WITHIN = 50  # lines
+HEADER_SEARCH_LINES = 50  # how many lines to search for a table's header
 SEPARATORS = ",\t;|"
-NO_SEPARATOR = "\x1f"  # for a table of one column, whose commas are text
-# By a file's first bytes, since such files are often renamed.
+NO_SEPARATOR = "\x1f"  # for a table with one column, in which commas are ordinary text
+# Formats that we cannot read, by their magic bytes, since such files are often renamed.
 UNREADABLE = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "an Excel workbook, another Office file or a zip archive; "
     "save a sheet as CSV UTF-8, or unpack an archive",
@@ -34,9 +34,9 @@ UNREADABLE = {
 
 
 def read_file(path: Path, known_columns: Collection[str] = (), string_key: str | None = None) -> Numbered:
-    """`known_columns`, in lower case, tell a table's header from the titles above it.
+    """Yields a file's records. `known_columns`, in lower case, tell a table's header from any titles above it.
 
-    With `string_key`, a bare JSON string or a line of a text file is a record, which holds it under that key.
+    With `string_key`, each bare JSON string or line of a text file becomes the record `{string_key: text}`.
     """
     with path.open("rb") as file:
         start = file.read(32)
@@ -69,17 +69,17 @@ def reading(source: Corpus | Path, place: str = "") -> Iterator[None]:
         raise
     except UnicodeDecodeError:
         raise BitMTPError(f"cannot read {source}: it is not UTF-8 text; save it as that, or as Parquet") from None
-    except Exception as error:  # each format and transport has its own
+    except Exception as error:  # the readers and downloaders share no exception class
         raise BitMTPError(f"cannot read {source}{place}: {briefly(error.__cause__ or error)}") from error
 
 
 def numbered(rows: Iterable[Record], indices: Iterable[int] | None = None) -> Numbered:
-    """For rows that come from Arrow."""
+    """Numbers Arrow rows from 1, and removes their null fields."""
     return ((index + 1, _without_nulls(row)) for index, row in zip(indices or count(), rows, strict=False))
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all others, with nulls."""
+    """Arrow pads each object with nulls for the keys that only other objects have."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
@@ -95,7 +95,7 @@ def _arrow_batches(path: Path) -> Iterator[pa.RecordBatch]:
 
 
 def _text(path: Path) -> Numbered:
-    """In pieces that end with a line, so that a corpus in one file is never held whole."""
+    """Reads plain text in pieces that end at a line break, so that a large file is never fully in memory."""
     with open_text(path) as file:
         line = 1
         while piece := file.read(TEXT_PIECE) + file.readline(TEXT_PIECE):
@@ -112,7 +112,7 @@ def _lines(path: Path, key: str) -> Numbered:
 def _table(path: Path, known_columns: Collection[str]) -> Numbered:
     csv.field_size_limit(sys.maxsize)
     with open_text(path) as file:
-        head = list(islice(file, HEADER_WITHIN))
+        head = list(islice(file, HEADER_SEARCH_LINES))
         skipped, separator = _find_header(head, known_columns)
         if any(title.startswith("```") for title in head[:skipped]):
             raise ValueError("it is wrapped in a Markdown code fence; delete the lines with ```")
@@ -131,7 +131,7 @@ def _table(path: Path, known_columns: Collection[str]) -> Numbered:
                 raise csv.Error(f"it names the column {min(repeated)!r} twice")
             line = skipped + reader.line_num + 1
             for cells in reader:
-                if any(map(str.strip, cells)) and cells != header:  # joined files repeat their header
+                if any(map(str.strip, cells)) and cells != header:  # concatenated files repeat their header
                     if len(cells) < len(names) or any(cells[len(names) :]):  # an unquoted comma cuts a reply short
                         raise csv.Error(f"it has {len(cells)} cells, and the header has {len(names)}")
                     yield line, {name: cell for name, cell in zip(names, cells, strict=False) if cell}
@@ -162,7 +162,7 @@ def _count_known(cells: list[str], known_columns: Collection[str]) -> int:
 def _quotes_are_text(path: Path, skipped: int) -> bool:
     """TSV has two dialects: spreadsheets and pandas quote cells as in CSV, and other tools never quote.
 
-    A file is of the second if every line is a whole row, and some quote stands where the first would not put one.
+    Quotes are text if every line is a complete row, and some quote appears where CSV quoting would not put one.
     """
     with open_text(path) as file:
         header, stray, in_quotes = next(islice(file, skipped, None), ""), False, False
@@ -176,7 +176,7 @@ def _quotes_are_text(path: Path, skipped: int) -> bool:
 
 
 def _is_csv_cell(cell: str) -> bool:
-    """Whether it has no quotes, or is quoted for a reason."""
+    """Whether the cell has no quotes, or is quoted as a spreadsheet would quote it."""
     inner = cell[1:-1]
     is_quoted = cell == '"' + inner.replace('""', '"').replace('"', '""') + '"'
     return '"' not in cell or (is_quoted and (not inner or any(mark in inner for mark in '",;')))

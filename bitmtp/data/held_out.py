@@ -1,4 +1,4 @@
-"""Which examples validation takes from the training data."""
+"""Choosing the training examples to hold out for validation."""
 
 import numpy as np
 
@@ -6,14 +6,14 @@ from bitmtp.data.cache import Examples
 from bitmtp.data.settings import AUTO, DataSettings
 from bitmtp.errors import BitMTPError
 
-AUTO_SHARE, AUTO_FEWEST, AUTO_MOST = 0.02, 4, 256
-AUTO_FROM = 64  # distinct examples: fewer cannot spare any
+AUTO_FRACTION, AUTO_MIN, AUTO_MAX = 0.02, 4, 256
+AUTO_THRESHOLD = 64  # with fewer distinct examples, nothing is held out
 
 
 def held_out_count(settings: DataSettings, examples: Examples) -> int:
     share, distinct = settings.validation, len(np.unique(examples.hashes()))
-    if share == AUTO and distinct >= AUTO_FROM:
-        return min(max(round(AUTO_SHARE * distinct), AUTO_FEWEST), AUTO_MOST)
+    if share == AUTO and distinct >= AUTO_THRESHOLD:
+        return min(max(round(AUTO_FRACTION * distinct), AUTO_MIN), AUTO_MAX)
     if not isinstance(share, float):
         return 0
     count = max(round(share * distinct), 1)
@@ -23,9 +23,9 @@ def held_out_count(settings: DataSettings, examples: Examples) -> int:
 
 
 def split(examples: Examples, count: int) -> tuple[Examples, Examples | None]:
-    """Examples to train on, and those of `count` other records, of which no copy is among the first.
+    """Returns the training examples, and the examples of `count` held-out records. No duplicate is in both.
 
-    Those with the lowest hashes are held out, so runs that differ in seed, model or order of records share them.
+    The records with the lowest hashes are held out, so the split does not depend on the seed, model or record order.
     """
     if not count:
         return examples, None

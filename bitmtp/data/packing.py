@@ -1,4 +1,4 @@
-"""Examples' rows, shared out among micro-batches and packed into sequences."""
+"""Dividing examples among micro-batches, and packing them into sequences."""
 
 import heapq
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from bitmtp.data.rows import IGNORED, ExampleRows
 
-TILE = 128  # rows and keys that block-sparse attention visits or skips together
-ROW_MULTIPLE = 16  # sequence lengths that suit dense attention
+TILE = 128  # the block size of block-sparse attention
+ROW_MULTIPLE = 16  # dense attention is fastest at lengths that are multiples of this
 
 
 class HasSize(Protocol):
@@ -27,36 +27,36 @@ class Sequences(NamedTuple):
 
     tokens: Tensor
     positions: Tensor
-    parents: Tensor
-    starts: Tensor  # where the row's example begins; parents count from there
+    parents: Tensor  # the last text position that a row attends to: a mask's anchor, or a text token's own position
+    starts: Tensor  # where the row's example begins in its sequence; parents count from there
 
 
 class Targets(NamedTuple):
-    """Supervised rows. Each field is [groups, width]: a real token's row alone, or the rows of a mask block."""
+    """The rows that get a loss. Each field is [groups, width], where a group is one text token or one mask block."""
 
-    rows: Tensor  # into the flattened sequences
-    tokens: Tensor  # what each should predict
-    weights: Tensor  # how often its loss counts; 0 past the end of a reply
-    twins: Tensor  # the real token's row at the same position: in `text` for a real token, else among its own
+    rows: Tensor  # indices into the flattened sequences
+    tokens: Tensor  # the token that each row should predict
+    weights: Tensor  # the weight of each row's loss; 0 past the end of a reply
+    twins: Tensor  # the teacher's row at the same position: in `text` for text tokens, in `sequences` for masks
 
 
 class MicroBatch(NamedTuple):
     sequences: Sequences
-    text: Sequences  # the same examples without their blocks
+    text: Sequences  # the same examples without their mask blocks
     next_tokens: Targets
     drafts: Targets
 
 
 @dataclass(frozen=True)
 class Packing:
-    most_rows: int  # in a micro-batch, unless one example has more
-    sparse: bool  # whether attention skips what a row cannot see
+    max_rows: int  # per micro-batch; a longer example gets a micro-batch to itself
+    sparse: bool  # whether attention is block-sparse
     block_size: int
 
     def share_out(self, examples: list[Example], ranks: int) -> list[list[Example]]:
-        """Groups of nearly equal size, as few as fit, and equally many for each rank. Some may be empty."""
+        """Divides examples into the fewest balanced micro-batches, equally many per rank. Some may be empty."""
         examples = sorted(examples, key=lambda rows: -rows.size)
-        needed = sum(min(rows.size, self.most_rows) for rows in examples) / self.most_rows
+        needed = sum(min(rows.size, self.max_rows) for rows in examples) / self.max_rows
         count = int(np.ceil(needed / ranks)) * ranks
         while True:
             groups: list[list[Example]] = [[] for _ in range(count)]
@@ -65,7 +65,7 @@ class Packing:
                 load, index = loads[0]
                 groups[index].append(rows)
                 heapq.heapreplace(loads, (load + rows.size, index))
-            if all(load <= self.most_rows or len(groups[index]) == 1 for load, index in loads):
+            if all(load <= self.max_rows or len(groups[index]) == 1 for load, index in loads):
                 return groups
             count += ranks
 
@@ -85,7 +85,7 @@ class Packing:
             return targets(real[supervised, None], True, text_slots[supervised, None])
 
         def drafts() -> Targets:
-            """A block that its reply cut short is padded with its first row, uncounted."""
+            """A block that ends early with its reply is padded with its first row, at weight 0."""
             firsts, ahead = np.flatnonzero(depths == 1)[:, None], np.arange(self.block_size - 1)
             present = np.pad(depths, (0, self.block_size))[firsts + ahead] == ahead + 1
             masks = firsts + ahead * present
@@ -95,16 +95,16 @@ class Packing:
         return MicroBatch(sequences, text, next_tokens(), drafts())
 
     def lay_out(self, examples: list[ExampleRows]) -> tuple[Sequences, np.ndarray]:
-        """Also gives each row's place in the flattened sequences.
+        """Packs examples into sequences, and also returns each row's index in the flattened sequences.
 
-        Dense attention pays for a whole sequence, so its sequences are only as long as the longest example.
+        Dense attention is quadratic in the sequence length, so its sequences are only as long as the longest example.
         """
         sizes = [rows.size for rows in examples]
-        # The compiler would treat a single tile as a case of its own.
+        # Use at least two tiles, since torch.compile would compile a separate graph for one.
         needed, multiple = (max(sum(sizes), 2 * TILE), TILE) if self.sparse else (max(sizes), ROW_MULTIPLE)
         length = -(-needed // multiple) * multiple
         packed = np.zeros((len(Sequences._fields), 1 if self.sparse else len(examples), length), dtype=np.int32)
-        packed[-1] = np.arange(length)  # a padding row is an example to itself
+        packed[-1] = np.arange(length)  # each padding row attends only to itself
         filled, slots = np.zeros(packed.shape[1], dtype=np.int64), []
         for rows, size in zip(examples, sizes, strict=True):
             sequence = np.argmax(filled + size <= length)

@@ -1,4 +1,4 @@
-"""The files that a data path stands for. Light to import, so that a wrong path fails at once."""
+"""Resolving a data path to files. This module imports quickly, so that a wrong path fails at once."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from bitmtp.models.source import looks_like_hub_id
 
 JSON, TABLES, ARROW, TEXT = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow"), (".txt", ".md")
 RECORDS = JSON + TABLES + ARROW
-# What Excel, Spark, authors and `datasets` keep beside the data.
+# Files that Excel, Spark, `datasets` and a data set's authors keep beside the data.
 METADATA = re.compile(r"(?i)~\$.*|_success|(readme|licen[cs]e|notice)(\.\w+)?|(state|dataset_(infos?|dict))\.json")
 SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|valid(?:ation)?|val|dev|eval)(?![a-z])")
 
@@ -24,12 +24,12 @@ class LocalFiles(NamedTuple):
 
 
 def suffix(path: Path) -> str:
-    """In lower case, and without that of compression."""
+    """The file's extension in lower case, ignoring a compression suffix such as .gz."""
     return (path.with_suffix("") if path.suffix.lower() in CODECS else path).suffix.lower()
 
 
 def local_files(corpus: Corpus) -> LocalFiles | None:
-    """Those of a file, a folder or a pattern; None for the embedded task or a Hub id."""
+    """The files that a file name, folder or pattern refers to. None for the embedded task or a Hub id."""
     path = user_path(corpus.path)
     if corpus.path == EMBEDDED:
         return None
@@ -41,15 +41,15 @@ def local_files(corpus: Corpus) -> LocalFiles | None:
     if not found:
         raise BitMTPError(f"data path {corpus.path} is not a file, and holds or matches none")
     records, texts = ([file for file in found if suffix(file) in kind] for kind in (RECORDS, TEXT))
-    used = records or texts or found  # reading any other kind will say what is wrong with it
+    used = records or texts or found  # reading an unsupported file gives an error that explains why
     if path.is_dir():
         used = _of_split(used, path, corpus.split, only_if_named=not records)
     return LocalFiles(used, sorted({*found} - {*used}))
 
 
 def _matches(pattern: str) -> list[Path]:
-    """The files that match or lie in folders that do, but for hidden ones and metadata."""
-    for spelling in (pattern, pattern.replace("[", "[[]")):  # brackets are a set of characters, or part of a name
+    """The files that match, or are inside folders that match, except hidden files and metadata."""
+    for spelling in (pattern, pattern.replace("[", "[[]")):  # brackets may be a glob or part of a name
         names = glob(spelling, recursive=True) + glob(f"{spelling}/**", recursive=True)  # noqa: PTH207
         paths = [Path(name) for name in names if not name.endswith(os.sep)]
         if files := {path for path in paths if not path.is_dir() and not METADATA.fullmatch(path.name)}:
@@ -58,9 +58,9 @@ def _matches(pattern: str) -> list[Path]:
 
 
 def _of_split(files: list[Path], folder: Path, split: str, only_if_named: bool) -> list[Path]:
-    """A copy of a data set holds its test split too. A file that names no split belongs to `train`.
+    """Selects one split's files from a downloaded data set. A file that names no split belongs to `train`.
 
-    With `only_if_named`, all files count unless one names `split`: a document's title may hold such a word by chance.
+    With `only_if_named`, keep all files unless one names `split`: a document's title may contain "test" by chance.
     """
     names = {file: file.relative_to(folder).as_posix().lower() for file in files}
     named = {file for file in files if re.search(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])", names[file])}

@@ -1,4 +1,4 @@
-"""An example as the model will see it."""
+"""Showing a tokenised example as text, for dry runs."""
 
 from itertools import groupby
 

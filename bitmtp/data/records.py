@@ -1,4 +1,4 @@
-"""A corpus as a stream of records, wherever it is kept."""
+"""A corpus as a stream of records, from local files, the Hub or the embedded task."""
 
 import logging
 import re
@@ -28,13 +28,13 @@ log = logging.getLogger(__name__)
 
 
 class Sample(NamedTuple):
-    """Which records are used."""
+    """The subset of records that `data.limit` selects."""
 
     size: int
     seed: int | None  # None takes the first ones
 
     def indices(self, records: int) -> list[int]:
-        """A corpus is often grouped by source, so its head is no fair sample. A smaller sample lies within a larger."""
+        """Random indices, since corpora are often sorted by source. A smaller sample is a subset of a larger one."""
         return sorted(np.random.default_rng(self.seed).permutation(records)[: self.size].tolist())
 
 
@@ -43,7 +43,7 @@ class Records:
     corpus: Corpus
     sample: Sample | None
     version: str  # changes with the content
-    unit: str  # what a record's number counts
+    unit: str  # "line" or "record", for messages
     read: Callable[[], Numbered]
     dataset: Dataset | None = None  # from the Hub
 
@@ -54,7 +54,7 @@ class Records:
             elif self.dataset is not None:
                 indices = self.sample.indices(len(self.dataset))
                 yield from numbered(self.dataset.select(indices), indices)
-            else:  # two passes, so that no record need be held
+            else:  # count the records first, so that none has to stay in memory
                 wanted = set(self.sample.indices(sum(1 for _ in self.read())))
                 yield from (record for index, record in enumerate(self.read()) if index in wanted)
 
@@ -63,7 +63,7 @@ class Records:
 
     @property
     def commit(self) -> str | None:
-        """Of a Hub data set. The `datasets` library names the folder of its cache after it."""
+        """A Hub data set's commit. The `datasets` library names its cache folder after it."""
         folders = [Path(file["filename"]).parent.name for file in self.dataset.cache_files] if self.dataset else []
         return next((name for name in folders if re.fullmatch("[0-9a-f]{40}", name)), None)
 
@@ -85,7 +85,7 @@ def open_records(corpus: Corpus, seed: int | None = 0, commit: str | None = None
 
 
 def cached_commits(corpus: Corpus) -> list[str]:
-    """Those of a Hub data set that this machine has fetched, newest first."""
+    """The commits of a Hub data set that this machine has downloaded, newest first."""
     if corpus.path == EMBEDDED or local_files(corpus):
         return []
     repository = repo_folder_name(repo_id=corpus.path, repo_type="dataset")
@@ -98,7 +98,7 @@ def _embedded() -> Iterator[Record]:
 
 
 def _version(files: list[Path]) -> str:
-    """Names count where they decide what is read: among shards, and for a .txt file that may be renamed .csv."""
+    """A hash of the files. It includes their names where those matter: for shards, and for a .txt renamed to .csv."""
     if len(files) == 1 and suffix(files[0]) in RECORDS:
         return hash_files(files)
     return cache_key(*((file.name, hash_files([file])) for file in files))

@@ -1,4 +1,4 @@
-"""An example's training rows: its tokens, then its mask blocks."""
+"""The network's input rows for one example: its tokens, followed by its mask blocks."""
 
 from typing import NamedTuple
 
@@ -10,13 +10,13 @@ IGNORED = -100
 
 
 class ExampleRows(NamedTuple):
-    """Each field has a value for every row. Positions and parents mean what they do in the engine."""
+    """Each field has one value per row."""
 
     tokens: np.ndarray
-    targets: np.ndarray  # the token that it should predict, or IGNORED
-    weights: np.ndarray  # how often its loss counts
+    targets: np.ndarray  # the token that the row should predict, or IGNORED
+    weights: np.ndarray  # the weight of the row's loss
     positions: np.ndarray
-    parents: np.ndarray
+    parents: np.ndarray  # the last text position that the row attends to: a mask's anchor, or else its own position
 
     @classmethod
     def join(cls, parts: "list[ExampleRows]") -> "ExampleRows":
@@ -31,11 +31,11 @@ class ExampleRows(NamedTuple):
 
 
 def example_rows(ids: np.ndarray, in_reply: np.ndarray, drafting: Drafting | None, anchors: np.ndarray) -> ExampleRows:
-    """With a block hung on each anchor."""
+    """The example's rows, with a mask block after each anchor position."""
     positions = np.arange(len(ids) - 1)  # the last token is only a target
     ids, supervised = ids.astype(np.int64), in_reply[1:]
     weights = supervised.astype(np.int64)
-    # The paper repeats an anchor as its block's first row. That row would equal this one, so it counts twice.
+    # The paper repeats the anchor as its block's first row. That would give the same logits, so count its loss twice.
     weights[anchors] += 1
     clean = ExampleRows(ids[:-1], np.where(supervised, ids[1:], IGNORED), weights, positions, positions)
     if drafting is None:
@@ -51,7 +51,7 @@ def example_rows(ids: np.ndarray, in_reply: np.ndarray, drafting: Drafting | Non
 
 
 def draw_anchors(in_reply: np.ndarray, spacing: float, rng: np.random.Generator) -> np.ndarray:
-    """Rows that predict a reply token: one at random from every `spacing` of them."""
+    """Draws one anchor at random from every `spacing` positions that predict a reply token."""
     candidates = np.flatnonzero(in_reply[1:])
     strata = np.arange(np.ceil(len(candidates) / spacing))
     picks = ((strata + rng.random(len(strata))) * spacing).astype(np.int64)

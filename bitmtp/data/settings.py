@@ -7,12 +7,12 @@ from pydantic import Field, PositiveInt, model_validator
 from bitmtp.schema import Schema
 
 EMBEDDED = "embedded"
-AUTO = "auto"  # holds out a small share, if the data can spare one
+AUTO = "auto"  # holds out a small fraction, if there is enough data
 MAX_SPLITS = 16
 
 
 class Columns(Schema):
-    """The user's names for the parts of a record."""
+    """The user's own column names."""
 
     messages: str | None = None
     prompt: str | None = None
@@ -63,12 +63,12 @@ class DataSettings(Schema):
         return [self._corpus(entry) for entry in (self.path if isinstance(self.path, list) else [self.path])]
 
     def validation_corpus(self) -> Corpus | None:
-        """None where examples are held out from the training data, or not at all."""
+        """The separate validation data. None if validation uses part of the training data, or is off."""
         if isinstance(self.validation, str | dict) and self.validation != AUTO:
             return self._corpus(self.validation, limit=None)
         return None
 
     def _corpus(self, entry: str | dict[str, object] | None, **defaults: object) -> Corpus:
-        """What an entry leaves out, it takes from the settings beside `path`."""
+        """An entry of `path` inherits the settings that it does not give from the `data` group."""
         shared = self.model_dump(include=set(Corpus.model_fields)) | defaults
         return Corpus.model_validate(shared | (entry if isinstance(entry, dict) else {"path": entry}))

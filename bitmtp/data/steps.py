@@ -1,4 +1,4 @@
-"""The data of each optimiser step."""
+"""Building the micro-batches of each optimiser step."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,18 +11,18 @@ from bitmtp.data.packing import Packing
 from bitmtp.data.rows import ExampleRows, draw_anchors, example_rows
 from bitmtp.models.model import Drafting
 
-IDLE = ExampleRows(*np.zeros((5, 1), dtype=np.int64))  # of no weight, for a rank that must keep in step with others
+DUMMY = ExampleRows(*np.zeros((5, 1), dtype=np.int64))  # has weight 0, so that every rank runs a micro-batch
 
 
 class StepData(NamedTuple):
-    micro_batches: list[Any]  # this rank's
+    micro_batches: list[Any]  # those of this rank only
     rows: int  # over all ranks, without padding
-    targets: int  # over all ranks: what the summed loss is divided by
+    targets: int  # over all ranks; the summed loss is divided by this
 
 
 @dataclass(frozen=True)
 class Steps:
-    """A step's examples depend on the seed and its number alone, so a run can resume anywhere, on any ranks."""
+    """A step's examples depend only on the seed and its number, so a run can resume at any step, on any ranks."""
 
     examples: Dataset
     drafting: Drafting | None
@@ -32,10 +32,10 @@ class Steps:
     seed: int
     rank: int = 0
     ranks: int = 1
-    in_order: bool = False  # for validation: each example once
+    in_order: bool = False  # for validation: no shuffling, and each example once
 
     def __len__(self) -> int:
-        """The steps of one pass over the examples."""
+        """The number of steps in one epoch."""
         return -(-len(self.examples) // self.batch_size)
 
     def __getitem__(self, step: int) -> StepData:
@@ -56,7 +56,7 @@ class Steps:
             examples.append(example_rows(ids, in_reply, self.drafting, anchors))
         groups = self.packing.share_out(examples, self.ranks)[self.rank :: self.ranks]
         weights = np.concatenate([rows.weights for rows in examples])
-        return StepData([self.packing.pack(group or [IDLE]) for group in groups], len(weights), int(weights.sum()))
+        return StepData([self.packing.pack(group or [DUMMY]) for group in groups], len(weights), int(weights.sum()))
 
 
 @lru_cache(maxsize=2)

@@ -1,4 +1,4 @@
-"""Work on every core, through PyTorch's data loader, whose workers never outlive their parent or leave it waiting."""
+"""A parallel map built on PyTorch's DataLoader, whose workers never outlive their parent or leave it hanging."""
 
 import signal
 import sys
@@ -15,18 +15,18 @@ from bitmtp.errors import BitMTPError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-MAX_WORKERS = 32  # one process reads for them all
+MAX_WORKERS = 32  # a single process reads the input for all workers
 
 
 class Items(Dataset):
-    """The loader hands each worker an item where it would an index."""
+    """An identity data set: the sampler yields the items themselves instead of indices."""
 
     def __getitem__(self, item: Any) -> Any:
         return item
 
 
 def parallel_map(function: Callable[[Item], Result], items: Iterator[Item]) -> Iterator[Result]:
-    """Results in order, with few items in memory at once."""
+    """Yields results in order, with few items in memory at once."""
     first = list(islice(items, min(joblib.cpu_count(), MAX_WORKERS)))
     if len(first) < 2 or sys.platform != "linux":  # elsewhere a worker cannot be forked safely
         yield from map(function, chain(first, items))
@@ -39,14 +39,14 @@ def parallel_map(function: Callable[[Item], Result], items: Iterator[Item]) -> I
         num_workers=len(first),
         worker_init_fn=_leave_signals_to_the_parent,
         multiprocessing_context="fork",
-        generator=torch.Generator(),  # or it would draw from the run's
+        generator=torch.Generator(),  # otherwise the loader would consume the run's global random state
     )
     yield from loader
 
 
 @contextmanager
-def naming_dead_workers(work: str) -> Iterator[None]:
-    """Around all the code that reads `parallel_map`, since PyTorch reports a death from a signal handler."""
+def reporting_dead_workers(work: str) -> Iterator[None]:
+    """Turns a worker's death into a clear error. PyTorch raises it from a signal handler, so wrap the whole loop."""
     try:
         yield
     except Exception as error:
