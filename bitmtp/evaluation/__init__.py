@@ -1,1 +1,1 @@
-"""Tasks, their results, and benchmarks."""
+"""Evaluation: tasks, scoring and result files."""

@@ -21,7 +21,7 @@ from bitmtp.schema import Schema, checked
 
 
 def read_generation_settings(settings: dict[str, Any]) -> tuple[list[str], int, Sampling]:
-    """The stop strings, the cap and the sampling that a task's `generation_kwargs` ask for."""
+    """The stop strings, token limit and sampling settings in a task's `generation_kwargs`."""
     given = normalize_gen_kwargs(settings)
     chosen = {key: given[key] for key in Sampling.model_fields if (given.get(key) or 0) > 0}
     sampling = checked(Sampling, **{"temperature": 1.0} | chosen) if given["do_sample"] else GREEDY
@@ -29,7 +29,7 @@ def read_generation_settings(settings: dict[str, Any]) -> tuple[list[str], int, 
 
 
 class ModelArguments(Schema):
-    """What lm-eval's `--model_args` may hold. Most are `Engine.from_pretrained`'s."""
+    """The arguments accepted in lm-eval's `--model_args`. Most go to `Engine.from_pretrained`."""
 
     pretrained: str
     decode: str | None = None
@@ -40,11 +40,11 @@ class ModelArguments(Schema):
     thinking: bool | None = None
     dtype: DType | None = None
     cache_gb: float | None = None
-    trust_remote_code: bool = False  # lm-eval adds this where it is meant for a data set; we run no model's code
+    trust_remote_code: bool = False  # ignored: lm-eval adds it for data sets, and we never run a model's code
 
 
 class BitMTPLM(TemplateLM):
-    """For `lm_eval.simple_evaluate`. Unlike `HFLM`, it refuses a prompt that is too long, and never cuts one."""
+    """A model for `lm_eval.simple_evaluate`. Unlike `HFLM`, it refuses an overlong prompt instead of truncating it."""
 
     def __init__(
         self, engine: Engine, decode: str | Mode | None = None, batch_size: int | None = None, seed: int = 0
@@ -55,7 +55,7 @@ class BitMTPLM(TemplateLM):
 
     @classmethod
     def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None) -> Self:
-        """For the command line. Its defaults, the first GPU and batches of 1, leave the choice to the engine."""
+        """Called by lm-eval's CLI. At its defaults (cuda:0, batch size 1), the engine chooses those itself."""
         given, flags = checked(ModelArguments, **arg_dict), additional_config or {}
         device, size = flags.get("device"), str(flags.get("batch_size"))
         options = given.model_dump(exclude={"pretrained", "decode", "seed", "trust_remote_code"})

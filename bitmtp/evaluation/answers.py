@@ -1,4 +1,4 @@
-"""Putting a task's items to the engine."""
+"""Running a task's items through the engine."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -13,13 +13,13 @@ from bitmtp.engine.sampling import GREEDY, Sampling, item_seed
 from bitmtp.errors import BitMTPError
 from bitmtp.evaluation.task import Item, Sample, Task
 
-# Their speed is a result, and the paper's is at batch 1. Other tasks are only scored, so they default to batches.
+# These default to batch 1, at which the paper reports speed. Other tasks are only scored, so they use large batches.
 TIMED_TASKS = ("embedded", "gsm8k", "math500", "humaneval_plus", "mbpp_plus", "ifeval")
-ITEMS_AT_ONCE = {"cuda": 512, "cpu": 16}  # of a likelihood task: enough to fill passes, and soon saved
+LIKELIHOOD_BATCH = {"cuda": 512, "cpu": 16}  # enough items to fill the engine's passes, but few enough to save often
 
 
 class Answerer:
-    """Making one checks every prompt, so that a task that cannot finish does not start."""
+    """The constructor checks every prompt, so that a task that cannot finish does not start."""
 
     def __init__(
         self,
@@ -44,17 +44,17 @@ class Answerer:
                     self._asked[index] = self._request(index, item)
             except BitMTPError as error:
                 raise BitMTPError(f"item {index} of {task.name}: {error}") from error
-        engine.as_completed(list(self._asked.values()), self.mode, self.batch_size)  # checks them, and runs nothing
+        engine.as_completed(list(self._asked.values()), self.mode, self.batch_size)  # only validates, unless read
 
     def answer(self, indices: list[int]) -> Iterator[Sample]:
-        """Unscored samples, as they finish."""
+        """Yields unscored samples as they finish."""
         asked = [index for index in indices if index in self._asked]
         for at, out in self.engine.as_completed([self._asked[index] for index in asked], self.mode, self.batch_size):
             text = out.text.removesuffix(out.answer) + cut_at_stop(out.answer, self.items[asked[at]].stop)
             stored = {name: value for name, value in vars(out).items() if not name.endswith("logprobs")}
             yield self._sample(asked[at], **stored | {"text": text})
         others = (index for index in indices if index not in self._asked)
-        while some := list(islice(others, ITEMS_AT_ONCE[self.engine.device.type])):
+        while some := list(islice(others, LIKELIHOOD_BATCH[self.engine.device.type])):
             yield from self._likelihoods(some)
 
     def _likelihoods(self, indices: list[int]) -> Iterator[Sample]:
@@ -84,7 +84,7 @@ class Answerer:
         )
 
     def _check_lengths(self, item: Item) -> None:
-        """Whole texts are read in windows. No token is shorter than a byte, which spares tokenising most pairs."""
+        """Checks that each pair fits the context. A token is at least one byte, so short pairs need no tokenising."""
         for texts in item.likelihoods:
             if len(texts) == 2 and len("".join(texts).encode()) >= self.engine.model.architecture.context:
                 self.engine.encode("".join(texts))

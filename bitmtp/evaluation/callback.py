@@ -29,7 +29,7 @@ class ScoreTask(Callback):
         self.task, self.batch_size = build_task(task), batch_size
         self.items = self.task.items(limit, data_dir)
         self.task.check_scorer()
-        self.monitor = f"val/{self.task.name}/score"  # so that a run without validation is refused
+        self.monitor = f"val/{self.task.name}/score"  # lets `require_monitored` refuse a run without validation
 
     def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:
         model, metrics = module.current_model(), {}

@@ -26,10 +26,10 @@ from bitmtp.evaluation.sandbox import NoSandbox, Sandbox
 from bitmtp.evaluation.task import Item, Sample, Scores, Task, answer_of, local_file, read_records
 
 PACKAGES = ("evalplus", "numpy", "psutil")
-SECONDS = 300  # for a problem, past EvalPlus's own minute for each of its two sets of tests
+SECONDS = 300  # per problem; more than EvalPlus's own minute for each of the two sets of tests
 KEYS = {"task_id", "prompt", "entry_point", "canonical_solution", "base_input", "plus_input", "atol"}
-VERDICTS_SO_FAR: dict[bytes, str] = {}
-PROBE = {
+VERDICT_CACHE: dict[bytes, str] = {}
+PROBE = {  # a trivial problem, to check that the sandbox works
     "prompt": "",
     "canonical_solution": "def f(): return 1",
     "entry_point": "f",
@@ -42,9 +42,9 @@ PROBE = {
 class CodeTask(Task):
     dataset: Literal["humaneval", "mbpp"]
     file: str  # in `data_dir`
-    instruction: str | None  # asks in a chat turn; without one, the model continues the bare prompt
+    instruction: str | None  # if set, the prompt is a chat turn; otherwise the model continues the raw prompt
     stop: list[str]
-    min_time_limit: PositiveFloat  # seconds for a test
+    min_time_limit: PositiveFloat  # seconds per test
     memory_gib: PositiveFloat
 
     def items(self, limit: int | None, data_dir: Path | None) -> list[Item]:
@@ -70,7 +70,7 @@ class CodeTask(Task):
         programs = [
             self._program(problem, answer_of(sample)) for problem, sample in zip(problems, samples, strict=True)
         ]
-        room = psutil.virtual_memory().available // self._memory_bytes  # so that all may reach their limit at once
+        room = psutil.virtual_memory().available // self._memory_bytes  # sandboxes that fit at their memory limit
         pool = ThreadPoolExecutor(max(min(joblib.cpu_count(), room), 1))
         try:
             checks = pool.map(self._check_once, problems, programs)
@@ -89,7 +89,7 @@ class CodeTask(Task):
 
     def _download(self) -> list[dict[str, Any]]:
         try:
-            with FileLock(Path(CACHE_DIR, "bitmtp.lock")):  # EvalPlus writes in place, under a parallel job's eyes
+            with FileLock(Path(CACHE_DIR, "bitmtp.lock")):  # EvalPlus's download is not atomic
                 fetch = _ready_mbpp_plus_path if self.dataset == "mbpp" else _ready_human_eval_plus_path
                 return read_records(Path(fetch()), KEYS)
         except BitMTPError as error:
@@ -109,16 +109,16 @@ class CodeTask(Task):
         return extract_program(opening + reply, problem["entry_point"])
 
     def _with_inputs(self, problem: dict[str, Any]) -> dict[str, Any]:
-        """JSON cannot hold MBPP's tuples, sets and complex numbers."""
+        """Restores MBPP's tuples, sets and complex numbers, which JSON cannot hold."""
         keys = ("base_input", "plus_input") if self.dataset == "mbpp" else ()
         return problem | {key: mbpp_deserialize_inputs(problem["task_id"], problem[key]) for key in keys}
 
     def _check_once(self, problem: dict[str, Any], program: str) -> str:
-        """The modes of a sweep mostly write the same programs."""
+        """Caches verdicts, since the decoding modes in a sweep mostly generate the same programs."""
         key = hashlib.sha256(json.dumps([problem, program, self.min_time_limit, self.memory_gib]).encode()).digest()
-        if key not in VERDICTS_SO_FAR:
-            VERDICTS_SO_FAR[key] = self._check(self._with_inputs(problem), program)
-        return VERDICTS_SO_FAR[key]
+        if key not in VERDICT_CACHE:
+            VERDICT_CACHE[key] = self._check(self._with_inputs(problem), program)
+        return VERDICT_CACHE[key]
 
     def _check(self, problem: dict[str, Any], program: str) -> str:
         token = secrets.token_hex()
@@ -126,7 +126,7 @@ class CodeTask(Task):
             inspect.getsource(code_worker), pickle.dumps((token, self.dataset, problem, program, self.min_time_limit))
         )
         verdict = code_worker.read_verdict(errors, token)
-        if verdict is None:  # the sandbox or the reference solution failed, so it is no fault of this one
+        if verdict is None:  # the sandbox or the reference solution failed, not the program under test
             cause = errors.strip().rpartition("\n")[2] or "it was killed"
             raise BitMTPError(f"checking {problem.get('task_id', 'a solution')} failed: {cause}")
         return "killed" if status is None else verdict

@@ -14,20 +14,20 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-MAX_SECONDS = 60  # EvalPlus's, for a set of tests
+MAX_SECONDS = 60  # EvalPlus's limit for one set of tests
 
 
 def check(token: str, dataset: str, problem: dict[str, Any], solution: str, min_seconds: float) -> None:
     import evalplus.eval as harness
     from evalplus.gen.util import trusted_exec
 
-    # The sandbox has given it a folder and limited its memory, and lets it do neither again.
+    # Disable EvalPlus's temporary folder and memory limit: the sandbox provides both, and forbids those calls.
     harness.create_tempdir, harness.query_maximum_memory_bytes = nullcontext, lambda: None
     tempfile.tempdir = str(Path.cwd())
-    harness.reliability_guard = cache(harness.reliability_guard)  # it removes functions that a second call would need
+    harness.reliability_guard = cache(harness.reliability_guard)  # run it once: it deletes functions it needs
     reference, name = problem["prompt"] + problem["canonical_solution"], problem["entry_point"]
     only_not_none = dataset == "mbpp" and name in harness.MBPP_OUTPUT_NOT_NONE_TASKS
-    # Expected outputs are made as needed: stored, they take a gigabyte, and most wrong solutions need few.
+    # Compute expected outputs on demand: storing them takes a gigabyte, and most wrong solutions fail the base tests.
     for inputs in (problem["base_input"], problem["plus_input"]):
         with harness.swallow_io():
             expected, times = trusted_exec(reference, inputs, name, record_time=True, output_not_none=only_not_none)
@@ -35,7 +35,7 @@ def check(token: str, dataset: str, problem: dict[str, Any], solution: str, min_
         status, passed, progress = SimpleNamespace(), [False] * len(inputs), SimpleNamespace(value=0)
 
         _report(token, "started")
-        faulthandler.dump_traceback_later(min(MAX_SECONDS, sum(limits)) + 2, exit=True)  # whoever holds the GIL
+        faulthandler.dump_traceback_later(min(MAX_SECONDS, sum(limits)) + 2, exit=True)  # works even if the GIL is held
         # `untrusted_check` would call this in a second process, and then fail every solution of HumanEval/32, whose
         # special check does not count its passes.
         harness.unsafe_execute(
@@ -52,7 +52,7 @@ def _report(token: str, event: str) -> None:
 
 
 def read_verdict(errors: str, token: str) -> str | None:
-    """None if the solution never started."""
+    """The verdict in the worker's standard error, or None if the solution never started."""
     signs = {f"{token} pass": "pass", f"{token} fail": "fail", "Timeout (": "timeout", f"{token} started": "fail"}
     return next((verdict for sign, verdict in signs.items() if sign in errors), None)
 

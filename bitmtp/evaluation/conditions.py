@@ -14,7 +14,7 @@ from bitmtp.models.checkpoint import Checkpoint
 
 
 def describe_inputs(checkpoint: Checkpoint, task: Task, items: list[Item], settings: EvalSettings) -> dict[str, Any]:
-    """What is known before the engine is loaded. A training run rewrites its folder, so a path identifies no model."""
+    """The conditions known before the engine loads. The model is hashed, since training rewrites its folder."""
     source, model = checkpoint.source, checkpoint.model
     files = sorted(set(source.defining_files()))
     weights = [file for file in files if file.suffix == ".safetensors" or file == source.path]
@@ -61,7 +61,7 @@ def describe_run(checkpoint: Checkpoint, answerer: Answerer, settings: EvalSetti
 
 
 def _sampling(items: list[Item], settings: EvalSettings) -> dict[str, Any] | None:
-    """The user's if they set a temperature, else the task's own. None if nothing is drawn at random."""
+    """The user's sampling settings if they set a temperature, else the task's. None for greedy decoding."""
     used = [settings.sampling if settings.temperature else item.sampling for item in items if not item.likelihoods]
     if not any(sampling.temperature for sampling in used):
         return None
@@ -70,10 +70,10 @@ def _sampling(items: list[Item], settings: EvalSettings) -> dict[str, Any] | Non
 
 
 def _stage(checkpoint: Checkpoint) -> str | None:
-    """How far through the paper's recipe the model is. A packed export does not say."""
+    """The model's stage in the paper's recipe: original, sft or mtp. None for a packed export, which does not say."""
     model, marker = checkpoint.model, checkpoint.marker
     if model.drafting:
         return "mtp"
     if (marker and marker.storage == "grid") or (model.origin and model.origin.name.endswith("-SFT")):
-        return "sft"  # only training writes our grid folders
+        return "sft"  # only training writes folders with storage="grid"
     return None if marker else "original"

@@ -1,4 +1,4 @@
-"""How the sandbox's process gives up its rights, before it runs any generated code. Linux only.
+"""Dropping the sandboxed process's privileges before it runs any generated code. Linux only.
 
 Landlock limits which files it may open. Its first version, in Linux 5.13, does nothing about truncation, metadata,
 signals or sockets, so seccomp allows only the system calls that a computation needs. Both work without privileges or
@@ -31,7 +31,7 @@ HARMLESS_CALLS = """
 
 
 def confine(readable: list[str], limits: dict[str, int]) -> None:
-    """Afterwards the process can write only plain files in its working directory. It must have no other thread yet."""
+    """Afterwards, the process can write only regular files in its working directory. Call before starting threads."""
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     for name, wanted in limits.items():
         _, ceiling = resource.getrlimit(limit := getattr(resource, f"RLIMIT_{name}"))
@@ -62,9 +62,9 @@ def _limit_system_calls() -> None:
     allow("openat", 2, os.O_RDONLY, checked | os.O_TRUNC)
     allow("openat", 2, os.O_WRONLY, checked)
     allow("openat", 2, os.O_RDWR, checked)
-    allow("mmap", 3, 0, mmap.MAP_SHARED)  # shared pages can outlive their mapping, and so pass the memory limit
+    allow("mmap", 3, 0, mmap.MAP_SHARED)  # shared pages can outlive their mapping, and so evade the memory limit
     allow("clone", 0, CLONE_THREAD, CLONE_THREAD)  # threads, but no processes
-    for command in fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL:  # others lock files, or aim signals
+    for command in fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL:  # other commands lock files or direct signals
         allow("fcntl", 1, command)
     allow("ioctl", 1, termios.FIOCLEX)
     calls.load()

@@ -1,4 +1,4 @@
-r"""GSM8K. The paper's filter fails `$18.00` and `$\boxed{18}$.`, so a lenient score goes beside its own."""
+r"""GSM8K. The paper's answer extraction rejects `$18.00` and `$\boxed{18}$.`, so we also report a lenient score."""
 
 from statistics import fmean
 

@@ -20,7 +20,7 @@ from pydantic import NonNegativeInt
 
 from bitmtp.errors import BitMTPError, briefly
 from bitmtp.evaluation.adapter import read_generation_settings
-from bitmtp.evaluation.replay import Headline, Source, replay
+from bitmtp.evaluation.replay import ItemOrigin, MainMetric, replay
 from bitmtp.evaluation.task import Item, Sample, Scores, Task, local_file, one_or_all, read_records
 
 BUILT_IN = Path(lm_eval.tasks.__file__).parent
@@ -39,25 +39,25 @@ class HarnessTask(Task):
     metric: str | None
 
     def overrides(self, data_dir: Path | None) -> dict[str, Any]:
-        """What a subclass changes in the task's YAML."""
+        """The entries that a subclass overrides in the task's YAML."""
         return {}
 
     def items(self, limit: int | None, data_dir: Path | None) -> list[Item]:
         _seed_as_lm_eval_does()
         try:
-            with redirect_stdout(io.StringIO()):  # IFEval claims to have downloaded what it could not
+            with redirect_stdout(io.StringIO()):  # IFEval prints "Downloaded" even when its download fails
                 loaded = self._load(data_dir)
             items = [item for task in loaded["tasks"].values() for item in self._items_of(task, loaded, limit)]
         except BitMTPError:
             raise
-        except (ImportError, AssertionError) as error:  # as tasks ask for packages
+        except (ImportError, AssertionError) as error:  # how tasks report a missing package
             raise BitMTPError(f"cannot load {self.name}: {briefly(error)}") from error
-        except Exception as error:  # each format, transport and task has its own
+        except Exception as error:  # readers, downloaders and tasks share no exception class
             place = data_dir if data_dir and self.files else "the Hub"
             hint = "; for local files, pass data_dir=FOLDER" if self.files and not data_dir else ""
             cause = briefly(error.__cause__ or error)
             raise BitMTPError(f"cannot read {self.name} from {place}{hint} ({cause})") from error
-        self._headline(loaded)  # a wrong metric should fail now
+        self._main_metric(loaded)  # a wrong metric should fail now
         return items
 
     @property
@@ -66,24 +66,25 @@ class HarnessTask(Task):
 
     def resolved(self, items: list[Item]) -> dict[str, Any]:
         loaded = items[0].source.loaded
-        headline, shots = self._headline(loaded), [task.config.num_fewshot or 0 for task in loaded["tasks"].values()]
-        chosen = {"shots": one_or_all(shots), "metric": headline.metric, "filter": headline.filter}
+        main_metric = self._main_metric(loaded)
+        shots = [task.config.num_fewshot or 0 for task in loaded["tasks"].values()]
+        chosen = {"shots": one_or_all(shots), "metric": main_metric.metric, "filter": main_metric.filter}
         return super().resolved(items) | chosen
 
     def score(self, items: list[Item], samples: list[Sample]) -> Scores:
         _seed_as_lm_eval_does()
-        return replay(items, samples, self._headline(items[0].source.loaded))
+        return replay(items, samples, self._main_metric(items[0].source.loaded))
 
     def is_mean(self, aggregation: object) -> bool:
         return aggregation is mean
 
     def _load(self, data_dir: Path | None) -> dict[str, Any]:
-        # Indexing every built-in task takes seconds, which naming the YAML file spares.
+        # Indexing all built-in tasks takes seconds, so skip it when the YAML file is known.
         manager = TaskManager(include_path=self.include_path, include_defaults=self.yaml is None)
         if self.yaml is None and self.name not in manager.task_index:
             raise BitMTPError(f"lm-eval has no task named {self.name!r}")
         if self.yaml is None and (stated := manager.task_index[self.name].cfg):
-            _refuse_unconfined(self.name, stated.get("unsafe_code"))  # merely loading some runs a script from the Hub
+            _refuse_unconfined(self.name, stated.get("unsafe_code"))  # even loading such a task can run Hub code
         overrides = self.overrides(data_dir)
         if data_dir is not None and self.files:
             paths = {split: local_file(data_dir, name) for split, name in self.files.items()}
@@ -122,25 +123,27 @@ class HarnessTask(Task):
             first, *_ = instances = list(group)
             item = Item(first.args[0], str(task.doc_to_target(first.doc)), [], document=first.doc)
             if first.request_type != "generate_until":
-                yield item._replace(source=Source(loaded, limit, instances), likelihoods=[i.args for i in instances])
+                yield item._replace(
+                    source=ItemOrigin(loaded, limit, instances), likelihoods=[i.args for i in instances]
+                )
                 continue
             for instance in instances:
                 stop, cap, sampling = read_generation_settings(instance.args[1])
                 prompt = json.loads(instance.args[0]) if self.chat else instance.args[0]
                 item = item._replace(prompt=prompt, stop=stop, max_new_tokens=cap, sampling=sampling)
-                yield from [item._replace(source=Source(loaded, limit, [instance]))] * instance.repeats
+                yield from [item._replace(source=ItemOrigin(loaded, limit, [instance]))] * instance.repeats
 
-    def _headline(self, loaded: dict[str, Any]) -> Headline:
+    def _main_metric(self, loaded: dict[str, Any]) -> MainMetric:
         task = next(iter(loaded["tasks"].values()))
         metrics, filters = task.aggregation(), [f.name for f in getattr(task, "_filters", [])] or ["none"]
         metric, filter_name = self.metric or next(iter(metrics)), self.filter or filters[0]
         if metric not in metrics or filter_name not in filters:
             raise BitMTPError(f"{self.name} has the metrics {', '.join(metrics)} and the filters {', '.join(filters)}")
-        return Headline(self.name, metric, filter_name, self.is_mean(metrics[metric]))
+        return MainMetric(self.name, metric, filter_name, self.is_mean(metrics[metric]))
 
 
 def _refuse_unconfined(name: str, flagged: bool | None) -> None:
-    if flagged or "robustness_math" in name:  # these hand replies to SymPy's `eval`, and carry no flag
+    if flagged or "robustness_math" in name:  # these pass replies to SymPy's `eval`, but are not flagged
         raise BitMTPError(f"{name} would run generated code unconfined; use task=humaneval_plus or mbpp_plus")
 
 

@@ -16,7 +16,7 @@ class IFEvalTask(HarnessTask):
         if data_dir is not None:
             nltk.data.path.insert(0, str((data_dir / "nltk_data").expanduser().resolve()))
         DetectorFactory.seed = 0
-        return {"doc_to_target": lambda doc: ""}  # it has no references
+        return {"doc_to_target": lambda doc: ""}  # IFEval has no reference answers
 
     def check_scorer(self) -> None:
         try:
@@ -28,4 +28,4 @@ class IFEvalTask(HarnessTask):
             ) from None
 
     def is_mean(self, aggregation: object) -> bool:
-        return True  # over instructions, for some metrics
+        return True  # some metrics average over instructions instead of items, but all are means

@@ -1,4 +1,4 @@
-"""MATH-500, asked for a worked solution and marked by equivalence. lm-eval's own task wants a bare answer."""
+"""MATH-500 with worked solutions, scored by Math-Verify. lm-eval's own task asks for a bare answer."""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from bitmtp.evaluation.harness import HarnessTask
 
 
 class Math500Task(HarnessTask):
-    instruction: str  # follows the problem
+    instruction: str  # appended to each problem
 
     def overrides(self, data_dir: Path | None) -> dict[str, Any]:
         return {

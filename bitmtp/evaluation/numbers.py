@@ -6,7 +6,7 @@ from decimal import Decimal
 THOUSANDS_SEPARATOR = re.compile(r"(?<=\d)(?:,\\!|\{,\}|\\,|,)(?=\d{3}(?!\d))")
 NUMBER = r"((?<![\w)])-)?\\?\$?(\d++(?:\.\d+)?+|(?<![\w.])\.\d++)"
 MARKUP = r"(?:[\s:*${(]|\\(?:[$(\[]|text\w*|math\w*)){0,12}?"
-# A number that an operator follows only begins a sum, and `#### 1. Eggs` is a heading.
+# Skips a number followed by an operator, which only begins a calculation, and headings such as `#### 1. Eggs`.
 ANNOUNCED = re.compile(rf"(?:\\boxed|####(?! \d\. )|answer is|final answer){MARKUP}{NUMBER}(?! ?[-+*/x=] ?\$?\d)", re.I)
 
 
@@ -15,7 +15,7 @@ def last_number(reply: str) -> Decimal | None:
 
 
 def announced_number(reply: str) -> Decimal | None:
-    """The last that is boxed, or follows `####` or "the answer is"."""
+    """The last number that is boxed, or that follows `####` or "the answer is"."""
     return _last(ANNOUNCED, reply)
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 FENCED = re.compile(r"(`{3,6}|~{3,6})(?:[^\n`]{,60}\n|python3? )(.*?)(\1[ \t\r]*$|\Z)", re.DOTALL | re.MULTILINE)
 TOP_LEVEL = re.compile(r"^(?!\s|#|(?:else|elif|except|finally)\b|[)\]}]|\Z)", re.MULTILINE)
-MAX_CHUNKS = 16  # that one statement spans, as with decorators or unindented strings
+MAX_CHUNKS = 16  # the most unindented chunks that one statement may span, as with decorators or multi-line strings
 SETTING = re.compile(r"from \S+ import \*|((sys|decimal)\.)?(set(recursionlimit|_int_max_str_digits)|[gs]etcontext)\(")
 BUILT_INS = frozenset(dir(builtins))
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -31,8 +31,8 @@ class Statement(NamedTuple):
     code: str
     binds: set[str]
     reads: set[str]
-    block: int
-    maybe_cut: bool  # it runs to the very end of the reply
+    block: int  # which of the reply's code blocks it is in
+    maybe_cut: bool  # it ends where the reply does, so it may be truncated
 
     @property
     def is_definition(self) -> bool:
@@ -40,13 +40,13 @@ class Statement(NamedTuple):
 
     @property
     def assigned(self) -> list[ast.expr]:
-        """The items and attributes that it sets as it runs, as in `table[0] = 1`."""
+        """The objects whose items or attributes this statement sets, as in `table[0] = 1`."""
         parts = [] if self.is_definition else ast.walk(self.node)
         return [p.value for p in parts if isinstance(p, ast.Attribute | ast.Subscript) and isinstance(p.ctx, ast.Store)]
 
     @property
     def calls(self) -> list[ast.expr]:
-        """The calls that it makes for their effects, as in `table.append(1)` or `fill(table)`."""
+        """The calls that this statement makes for their side effects, as in `table.append(1)` or `fill(table)`."""
         parts = [] if self.is_definition else ast.walk(self.node)
         values = [part.value for part in parts if isinstance(part, ast.Expr)]
         return [call for call in values if isinstance(call, ast.Call) and ast.unparse(call.func) != "print"]
@@ -65,7 +65,7 @@ def extract_program(reply: str, entry_point: str) -> str:
 
 
 def _rank(statement: Statement) -> tuple[bool, ...]:
-    """A function comes before an alias or an example that reuses its name, and those before a bare signature."""
+    """Prefers a real function to an alias or an example that reuses its name, and those to a stub."""
     node = statement.node
     returns = any(isinstance(part, ast.Return | ast.Yield) and part.value for part in ast.walk(node))
     is_stub = isinstance(node, IMPORTS) or (isinstance(node, ast.FunctionDef) and not returns)
@@ -77,7 +77,7 @@ def _is_late_import(statement: Statement, chosen: Statement) -> bool:
 
 
 def _without_examples(statements: list[Statement], chosen: Statement, entry_point: str) -> Iterator[Statement]:
-    """Examples call the entry point, read input, or use the results of other examples."""
+    """Drops usage examples: statements that call the entry point, read input, or use another example's result."""
     reads = _reads_of_definitions(statements)
     of_examples, bound, past_chosen = {entry_point, "input"}, set(BUILT_INS), False
     for statement in statements:
@@ -97,7 +97,7 @@ def _without_examples(statements: list[Statement], chosen: Statement, entry_poin
 
 
 def _needed(statements: list[Statement], chosen: Statement, entry_point: str) -> list[Statement]:
-    """Whatever the entry point and the helpers beside it use. Tests go, with the packages that only they import."""
+    """Keeps what the entry point and the helpers in its block use. Drops tests, and packages only they import."""
     reads = _reads_of_definitions(statements)
     fixed = BUILT_INS.union(reads, *(s.binds for s in statements if isinstance(s.node, IMPORTS)))
     changes = [s.binds | _names(s.assigned) | (_closure(_names(s.calls), reads) - fixed) for s in statements]
@@ -155,7 +155,7 @@ def _globals_read(table: SymbolTable) -> set[str]:
 
 
 def _parse_what_parses(code: str) -> list[ast.stmt]:
-    """Prose, a shell command or a pasted session costs only its own lines. A broken function is left out whole."""
+    """Parses the code, skipping prose, shell commands and pasted sessions. A broken function is dropped whole."""
     if whole := _parse(code):
         return whole
     chunks, nodes, start = TOP_LEVEL.split(code), [], 0

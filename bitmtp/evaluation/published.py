@@ -1,4 +1,4 @@
-"""The built-in tasks' data as it was published, so that a cut or edited copy does not pass for the whole task."""
+"""Sizes and hashes of the built-in tasks' published data, to detect a shortened or edited copy."""
 
 import hashlib
 import json
@@ -24,5 +24,5 @@ def altered_files(task: Task, data_dir: Path | None) -> list[str]:
 
 
 def _digest(path: Path) -> str:
-    """Of the records, so that compression, line endings and the order of keys do not count."""
+    """Hashes the parsed records, so that compression, line endings and key order do not matter."""
     return hashlib.sha256(json.dumps(read_records(path), sort_keys=True).encode()).hexdigest()[:16]

@@ -12,16 +12,16 @@ from lm_eval.evaluator import evaluate
 from bitmtp.evaluation.task import Item, Sample, Scores, answer_of
 
 
-class Source(NamedTuple):
-    """An item's place in lm-eval."""
+class ItemOrigin(NamedTuple):
+    """The lm-eval objects that an item came from."""
 
-    loaded: dict[str, Any]  # its tasks and groups
+    loaded: dict[str, Any]  # the tasks and groups that lm-eval loaded
     limit: int | None
     instances: list[Instance]  # the requests that the item answers
 
 
-class Headline(NamedTuple):
-    """Which of lm-eval's figures is the score."""
+class MainMetric(NamedTuple):
+    """The lm-eval metric that is reported as the task's score."""
 
     task: str
     metric: str
@@ -29,34 +29,34 @@ class Headline(NamedTuple):
     is_mean: bool
 
 
-def replay(items: list[Item], samples: list[Sample], headline: Headline) -> Scores:
+def replay(items: list[Item], samples: list[Sample], main_metric: MainMetric) -> Scores:
     loaded, limit, _ = items[0].source
     for task in loaded["tasks"].values():
         task.set_config("num_fewshot", 0)  # lm-eval builds the prompts again, and nothing reads them
-    with redirect_stderr(io.StringIO()):  # its progress bars
-        output = evaluate(_Recording(items, samples), loaded, limit=limit, bootstrap_iters=0)
+    with redirect_stderr(io.StringIO()):  # hides lm-eval's progress bars
+        output = evaluate(_ReplayLM(items, samples), loaded, limit=limit, bootstrap_iters=0)
     metrics = {
         name: {key: float(value) for key, value in row.items() if "," in key and value != "N/A"}
         for name, row in output["results"].items()
     }
-    key = f"{headline.metric},{headline.filter}"
+    key = f"{main_metric.metric},{main_metric.filter}"
     # A tag, or a group without a rule for this metric, takes the mean of its tasks.
-    parts = [headline.task] if key in metrics.get(headline.task, {}) else loaded["tasks"]
+    parts = [main_metric.task] if key in metrics.get(main_metric.task, {}) else loaded["tasks"]
     score = fmean(metrics[name][key] for name in parts if key in metrics[name])
-    if not (headline.is_mean and 0 <= score <= 1):
+    if not (main_metric.is_mean and 0 <= score <= 1):
         return Scores(score, [{"score": None} for _ in items], metrics, percent=False)
 
     marks = {
-        (name, row["doc_id"]): row.get(headline.metric)
+        (name, row["doc_id"]): row.get(main_metric.metric)
         for name, rows in output["samples"].items()
         for row in rows
-        if row["filter"] == headline.filter
+        if row["filter"] == main_metric.filter
     }
     firsts = (item.source.instances[0] for item in items)
     return Scores(100 * score, [_item_score(marks.get((one.task_name, one.doc_id))) for one in firsts], metrics)
 
 
-class _Recording(LM):
+class _ReplayLM(LM):
     def __init__(self, items: list[Item], samples: list[Sample]) -> None:
         super().__init__()
         self._answers: dict[tuple[Any, ...], list[Any]] = {}
@@ -75,7 +75,7 @@ def _key(instance: Instance) -> tuple[Any, ...]:
 
 
 def _item_score(mark: Any) -> dict[str, Any]:
-    """IFEval marks each instruction of an item, and weighs instructions alike."""
+    """An item's score. IFEval scores each instruction, so there an item is weighted by its number of instructions."""
     if isinstance(mark, list):
         return {"score": fmean(mark), "weight": len(mark)}
     return {"score": None if mark is None else float(mark)}

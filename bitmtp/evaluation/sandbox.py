@@ -32,17 +32,17 @@ class NoSandbox(BitMTPError):
     """Generated code cannot be confined on this machine."""
 
 
-class Ending(NamedTuple):
-    status: int | None  # the exit status; None if it broke a limit
-    errors: str  # what it wrote to standard error. That is a pipe, so nothing can be taken back
+class ProcessResult(NamedTuple):
+    status: int | None  # the exit status; None if the process exceeded a limit
+    errors: str  # its standard error, which is a pipe so that the code cannot erase what was written
 
 
 class Sandbox(NamedTuple):
-    packages: Sequence[str]  # those that the code may import, and whatever is installed beside them
+    packages: Sequence[str]  # the code may import these, and anything installed in the same folders
     memory_bytes: int
     seconds: int
 
-    def run(self, code: str, stdin: bytes) -> Ending:
+    def run(self, code: str, stdin: bytes) -> ProcessResult:
         if sys.platform != "linux":
             raise NoSandbox("this is not Linux")
         python = str(Path(getattr(sys, "_base_executable", sys.executable)).resolve())
@@ -64,7 +64,7 @@ class Sandbox(NamedTuple):
                     status = self._watch(process, Path(scratch))
                 finally:
                     process.kill()
-                return Ending(status, process.communicate()[1].decode(errors="replace"))
+                return ProcessResult(status, process.communicate()[1].decode(errors="replace"))
 
     def _prelude(self, sites: list[str]) -> str:
         readable = [*SYSTEM_LIBRARIES, f"{sys.base_prefix}/lib", f"{sys.base_prefix}/lib64", *sites]
@@ -79,12 +79,12 @@ class Sandbox(NamedTuple):
         return f"{CONFINE.read_text('utf-8')}\nconfine({readable!r}, {limits!r})\n"
 
     def _watch(self, process: subprocess.Popen[bytes], scratch: Path) -> int | None:
-        """Keeps the limits that the kernel has no rlimit for."""
+        """Enforces the limits that have no rlimit: wall-clock time, threads and total scratch space."""
         deadline = time.monotonic() + self.seconds
         while time.monotonic() < deadline and psutil.Process(process.pid).num_threads() <= MAX_THREADS:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(POLL_SECONDS)
-            sizes = [file.stat().st_size for file in scratch.iterdir()]  # it can delete none, and make no folder
+            sizes = [file.stat().st_size for file in scratch.iterdir()]  # the code cannot delete files or make folders
             if len(sizes) > MAX_FILES or sum(sizes) > SCRATCH_BYTES:
                 break
             if process.returncode is not None:
@@ -93,7 +93,7 @@ class Sandbox(NamedTuple):
 
 
 def _site_of(package: str) -> str:
-    """The folder that it is installed in."""
+    """The site-packages folder in which a package is installed."""
     if not (spec := find_spec(package)) or not spec.origin:
         raise NoSandbox(f"the package {package} is not installed")
     return str(Path(spec.origin).parents[1 if spec.submodule_search_locations else 0])

@@ -1,4 +1,4 @@
-"""The evaluation config, checked. The defaults and their meaning are in configs/."""
+"""The schema of the evaluation config. Its defaults and their meanings are in configs/eval.yaml."""
 
 from pathlib import Path
 from typing import Any

@@ -10,14 +10,14 @@ from bitmtp.evaluation.task import Sample
 
 
 def measure_speed(samples: list[Sample]) -> dict[str, Any]:
-    """A reply that loops is easy to draft, so the others are also measured alone."""
+    """Speed over all replies, and again without those that loop, since loops are easy to draft."""
     generated = [sample for sample in samples if "decoded" in sample]
     others = [sample for sample in generated if not loops(sample["token_ids"])]
     return _figures(generated) | {"looping": len(generated) - len(others), "without_loops": _figures(others)}
 
 
 def count_capped(samples: list[Sample]) -> int:
-    """The replies that `max_new_tokens` or the model's context cut short."""
+    """The number of replies that `max_new_tokens` or the model's context cut short."""
     return sum(sample.get("finish_reason") == "length" for sample in samples)
 
 

@@ -1,4 +1,4 @@
-"""What a task is. To add one, subclass `Task` and name the class in a file under configs/task/."""
+"""The `Task` interface. To add a task, subclass it and name the class in a file under configs/task/."""
 
 import hashlib
 import json
@@ -24,22 +24,22 @@ class Item(NamedTuple):
     prompt: list[dict[str, Any]] | str  # chat messages, or text to continue
     reference: str
     stop: list[str]
-    score: Callable[[str], float] | None = None  # of a reply, from 0 to 1; or override `Task.score`
-    document: Any = None  # the record that it came from
+    score: Callable[[str], float] | None = None  # scores a reply from 0 to 1; or override `Task.score`
+    document: Any = None  # the data set's record for this item
     source: Any = None  # whatever else `Task.score` needs
     # To ask for likelihoods in place of a reply: (context, continuation) pairs, or whole texts as (text,).
     likelihoods: Sequence[tuple[str, ...]] = ()
-    max_new_tokens: int = 256  # unless the task sets a cap
-    sampling: Sampling = GREEDY  # unless the user sets a temperature
-    repeat: int = 0  # counts on from 0 where a task asks about one document several times
+    max_new_tokens: int = 256  # used unless the task sets its own limit
+    sampling: Sampling = GREEDY  # used unless the user sets a temperature
+    repeat: int = 0  # numbers the items of a task that asks about one document several times
 
 
 class Scores(NamedTuple):
     score: float  # from 0 to 100, if `percent`
-    of_items: list[dict[str, Any]]  # to add to each sample: at least its `score`
+    of_items: list[dict[str, Any]]  # the fields to add to each sample, including its `score`
     metrics: dict[str, Any]  # anything else that the scorer gives
     percent: bool = True
-    lenient_score: float | None = None  # where the protocol's own marking fails right answers
+    lenient_score: float | None = None  # a second score, if the official scoring rejects some right answers
 
 
 class Task(Schema, ABC):
@@ -48,7 +48,7 @@ class Task(Schema, ABC):
     name: str
     max_new_tokens: PositiveInt | None
     # Two quirks of the BitMTP authors' harness, for comparing with their figures.
-    cut_prompts_to: int | None = Field(default=None, ge=2)  # keeps the first token and the last ones
+    cut_prompts_to: int | None = Field(default=None, ge=2)  # truncates prompts, keeping the first token and the end
     late_stop: bool = False  # generates past stop strings, and cuts the text afterwards
 
     @abstractmethod
@@ -56,16 +56,16 @@ class Task(Schema, ABC):
 
     @property
     def file_names(self) -> list[str]:
-        """What it reads from `data_dir`."""
+        """The files that the task reads from `data_dir`."""
         return []
 
     def resolved(self, items: list[Item]) -> dict[str, Any]:
-        """The values that its null fields took."""
+        """The values that were used for the task's null fields."""
         caps = (self.max_new_tokens or item.max_new_tokens for item in items if not item.likelihoods)
         return {"max_new_tokens": one_or_all(caps)}
 
     def check_scorer(self) -> None:
-        """Raise now whatever would stop `score` later."""
+        """Raises, before anything is generated, if scoring will not be possible."""
 
     def score(self, items: list[Item], samples: list[Sample]) -> Scores:
         scores = [item.score(answer_of(sample)) for item, sample in zip(items, samples, strict=True) if item.score]
@@ -73,7 +73,7 @@ class Task(Schema, ABC):
 
 
 def answer_of(sample: Sample) -> str:
-    """What a task marks: the reply without its reasoning."""
+    """The text that a task scores: the reply without its reasoning."""
     text = sample["text"]
     # A lone closing tag ends reasoning too: some models write one unasked, and older samples lack the field.
     opened = sample.get("starts_in_reasoning") or END_THINK in text
@@ -81,7 +81,7 @@ def answer_of(sample: Sample) -> str:
 
 
 def one_or_all(values: Iterable[Any]) -> Any:
-    """For the record of a setting that the tasks of a group need not share."""
+    """The single shared value, or a list of the distinct values if the tasks of a group differ."""
     distinct = list(dict.fromkeys(values))
     return distinct if len(distinct) > 1 else next(iter(distinct), None)
 
@@ -92,7 +92,7 @@ def build_task(config: dict[str, Any]) -> Task:
 
 
 def hash_items(items: list[Item]) -> str:
-    """Of the content, so that compression and line endings do not count."""
+    """Hashes the items' content, so that compression and line endings do not matter."""
     digest = hashlib.sha256()
     for item in items:
         content = [item.prompt, item.reference, item.stop, item.likelihoods, item.document]
@@ -108,7 +108,7 @@ def local_file(data_dir: Path, name: str) -> Path:
 
 
 def read_records(path: Path, required: Iterable[str] = ()) -> list[dict[str, Any]]:
-    """A task's file. Each record must have the `required` fields, and those that most of the others have."""
+    """Reads a task's file. Each record must have the `required` fields, and any field that most records have."""
     records = read_jsonl(path)
     if not records:
         raise BitMTPError(f"{path} holds no records")
