@@ -1,4 +1,4 @@
-"""What a run measures and shows as it goes, and the ready-made `BestModel`."""
+"""Callbacks for logging, progress and the run's summary, and `BestModel`."""
 
 import logging
 import math
@@ -23,7 +23,7 @@ from bitmtp.training.runs import BEST_FOLDER
 
 log = logging.getLogger(__name__)
 WATCHED_ROWS = 256  # of each matrix, for the flip rate
-TIMED_STEPS = 5  # for the expected time; their median ignores warm-up
+TIMED_STEPS = 5  # steps timed for the time estimate; the median ignores warm-up
 ON_THE_BAR = (
     "next_token_loss",
     "draft_loss",
@@ -32,7 +32,7 @@ ON_THE_BAR = (
     "flip_rate",
     "rows_per_second",
 )
-MUCH_WORSE = 0.1  # nats a token over the original's held-out loss: a tenth more perplexity
+MUCH_WORSE = 0.1  # nats per token above the original's held-out loss, about 10% more perplexity
 SUMMARISED = (
     "val/next_token_loss", "val/next_token_accuracy", "val/start_agreement",
     "val/draft_loss", "val/draft_accuracy_1", "val/tokens_per_pass",
@@ -45,7 +45,7 @@ def is_logged(trainer: Trainer) -> bool:
 
 
 class MeanLosses(Callback):
-    """Losses and accuracy over all targets since the last entry, with the last step's gradient norm and rate."""
+    """Logs the mean losses and accuracy since the last log entry, and the latest gradient norm and learning rate."""
 
     def __init__(self) -> None:
         self.window: list[Tensor] = []
@@ -60,7 +60,7 @@ class MeanLosses(Callback):
 
 
 class FlipRate(Callback):
-    """The share of codes that have changed since the last entry, per step."""
+    """Logs the fraction of ternary codes that changed since the last log entry, per step."""
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self.codes, self.step = _watched_codes(module), trainer.global_step
@@ -79,7 +79,7 @@ def _watched_codes(module: Any) -> Tensor:
 
 
 class Throughput(Callback):
-    """Real rows a second since the last entry. The time spent validating is logged apart."""
+    """Logs tokens per second since the last log entry, without padding. Validation time is logged separately."""
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self.rows, self.since = 0, perf_counter()
@@ -100,7 +100,7 @@ class Throughput(Callback):
 
 
 class StepBar(Callback):
-    """A progress bar over the whole run, and its expected time."""
+    """A progress bar for the whole run, with an early estimate of its duration."""
 
     def __init__(self) -> None:
         self.bar = tqdm(disable=True)
@@ -160,7 +160,7 @@ class Summary(Callback):
                 logger.log_metrics(self.first, 0)
 
     def table(self, step: int, markdown: bool = False) -> str:
-        """The held-out figures of the original, of step 0 and of the end, side by side."""
+        """A table of the validation metrics of the original model, of step 0 and of `step`."""
         columns = {"step 0": self.first, f"step {step:,}": self.latest}
         if "val/original_loss" in self.latest:
             original = {f"val/next_token_{name}": self.latest[f"val/original_{name}"] for name in ("loss", "accuracy")}
@@ -186,7 +186,7 @@ class Summary(Callback):
 
 
 class BestModel(Callback):
-    """Keeps the model with the best held-out figure so far, step 0 included, in the run's `best` folder."""
+    """Keeps the model with the best validation metric so far, step 0 included, in the run's `best` folder."""
 
     def __init__(self, monitor: str, mode: Literal["min", "max"]) -> None:
         require_choice("mode", mode, Literal["min", "max"])
@@ -214,7 +214,7 @@ class BestModel(Callback):
 
 
 class MonitorCheck(Callback):
-    """Refuses at step 0 a callback that would fail at the next validation, for want of its metric."""
+    """Fails at step 0 if a callback monitors a metric that validation does not log."""
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         known = [name for name in trainer.callback_metrics if name.startswith("val/")]
@@ -222,7 +222,7 @@ class MonitorCheck(Callback):
 
 
 def require_monitored(callbacks: list[Any], known: list[str]) -> None:
-    """`known` are the held-out metrics."""
+    """`known` lists the metrics that validation logs."""
     for callback in callbacks:
         name = getattr(callback, "monitor", None)
         if isinstance(name, str) and name not in known and (name.startswith("val") or isinstance(callback, BestModel)):

@@ -1,4 +1,4 @@
-"""The model card of a run's model folders. It is made to be published, so it names no local file."""
+"""The model card for a run's model folders. It may be published, so it names no local file."""
 
 import logging
 import re
@@ -101,7 +101,7 @@ class ModelCard(Callback):
 
     def _recipe(self, step: int) -> str:
         start, schedule, objective = self.prepared.start, self.prepared.schedule, self.settings.objective
-        # Only numbers are told: text among the options may be a path or a key.
+        # Only numeric options are listed, since a string could be a path or a secret.
         options = objective.model_dump(exclude_defaults=True, exclude={"options"})
         numbers = {k: v for k, v in (options | options.get("drafter", {})).items() if isinstance(v, int | float)}
         corpora = [
@@ -128,7 +128,7 @@ class ModelCard(Callback):
 
 
 def _nearest_on_the_hub(settings: TrainSettings, prepared: Prepared) -> Origin | None:
-    """The starting model or, if that is local, its own origin."""
+    """The starting model's Hub id or, if it is local, that of the Hub model from which it derives."""
     if settings.model.path and prepared.inputs.model_commit:
         return Origin(name=settings.model.path, revision=prepared.inputs.model_commit)
     origin = prepared.start.original.origin if prepared.start.original else None
@@ -136,7 +136,7 @@ def _nearest_on_the_hub(settings: TrainSettings, prepared: Prepared) -> Origin |
 
 
 def _signed(text: bytes) -> bytes:
-    """With a last line by which an edit shows."""
+    """Appends a checksum line, by which a later edit can be detected."""
     return text + f"<!-- BitMTP model card, version 1, {xxhash.xxh3_64_hexdigest(text)} -->\n".encode()
 
 

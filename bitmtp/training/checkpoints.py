@@ -1,4 +1,4 @@
-"""A run's resume checkpoint: its format, and the callback that writes it in time."""
+"""The format of a run's resume checkpoint, and the callback that saves it."""
 
 import logging
 import pickle
@@ -27,7 +27,7 @@ from bitmtp.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 3
-# Lightning's entries that `Progress` holds in its own way, or that follow from the step.
+# Entries of Lightning's checkpoint that `Progress` stores itself, or that can be derived from the step.
 REPLACED = ("global_step", "state_dict", "optimizer_states", "loops")
 
 
@@ -39,7 +39,7 @@ class Progress(NamedTuple):
 
 
 def read_progress(run: Path, verify: bool = True) -> Progress | None:
-    """Tensors are read on demand. PyTorch writes a checksum for each, but never compares it."""
+    """Memory-maps a run's checkpoint. `verify` checks the zip checksums, which PyTorch writes but never checks."""
     path = run / RESUME
     if not path.is_file():
         return None
@@ -48,7 +48,7 @@ def read_progress(run: Path, verify: bool = True) -> Progress | None:
             if verify and (entry := archive.testzip()):
                 raise ValueError(f"the checksum of {entry} is wrong")
         saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:  # the archive reader and the unpickler each have their own
+    except Exception as error:  # zipfile and the unpickler share no exception class
         raise BitMTPError(
             f"{path} is damaged ({briefly(error)}). Restore it, or delete it and start a new run from "
             f"model.path={run / MODEL_FOLDER}"
@@ -75,7 +75,7 @@ class ResumeIO(TorchCheckpointIO):
             torch.save(checkpoint, file)
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        progress = read_progress(Path(path).parent, verify=False)  # `prepare` has done that
+        progress = read_progress(Path(path).parent, verify=False)  # `prepare` has verified it
         assert progress
         ours = {"global_step": progress.step, "state_dict": progress.latents}
         defaults = {"pytorch-lightning_version": lightning.__version__, "lr_schedulers": [], "callbacks": {}}
@@ -83,7 +83,7 @@ class ResumeIO(TorchCheckpointIO):
 
 
 def _only_loadable(states: dict[str, Any]) -> dict[str, Any]:
-    """Checkpoints are loaded without running code, so one odd object from a callback would make all of it useless."""
+    """Drops the states that `weights_only=True` cannot load, since one would make the whole checkpoint unreadable."""
     kept = {}
     for name, state in states.items():
         try:
@@ -95,9 +95,9 @@ def _only_loadable(states: dict[str, Any]) -> dict[str, Any]:
 
 
 class Checkpointer(Checkpoint):
-    """Saves by steps, by time, on a signal and at the end, and refreshes the model folder each time.
+    """Saves every so many steps or minutes, on a signal and at the end. Each save also updates the model folder.
 
-    Weights are saved only once a further batch has given them a finite gradient: just before the next update.
+    It saves just before an optimiser step, when the current weights are known to give a finite gradient.
     """
 
     def __init__(self, settings: TrainSettings, signals: Signals, write_card: Callable[[Trainer, Path], None]) -> None:
@@ -111,20 +111,20 @@ class Checkpointer(Checkpoint):
         self.finished = state_dict["finished"]
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        """All of the loop's state follows from the step, as does the place in the data."""
+        """Rebuilds Lightning's loop state from the step, which also determines the position in the data."""
         loop, step = trainer.fit_loop.epoch_loop, checkpoint["global_step"]
         for counters in (loop.batch_progress.total, loop.manual_optimization.optim_step_progress.total):
             counters.load_state_dict(dict.fromkeys(counters.state_dict(), step))
         self.saved_step = loop._batches_that_stepped = step
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
-        trainer.should_stop = self.finished  # it was stopped early, and then killed before that was recorded
+        trainer.should_stop = self.finished  # the run stopped early, but was killed before run.json said so
         # Lightning's SIGTERM handler starts a broadcast in the middle of a step, and saves nothing.
         trainer._signal_connector.register_signal_handlers = self.signals.defer  # type: ignore[method-assign]
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         if trainer.global_step and module.plan.compile:
-            # The first sizes that the compiler sees decide the order of sums, so a resumed run shows it the same.
+            # The first shapes that torch.compile sees decide its summation order, so show it step 0's again.
             module.trial_step(trainer.datamodule.steps[0])  # type: ignore[attr-defined]
         self.saved_at = monotonic()
 

@@ -1,4 +1,4 @@
-"""The examples of a run as Lightning loads them, with the starting model's own replies where it distils."""
+"""The `LightningDataModule`. It also has the starting model regenerate replies, for `distill` and `drafter`."""
 
 import gc
 import logging
@@ -27,12 +27,12 @@ from bitmtp.training.prepare import Prepared
 from bitmtp.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
-VALIDATION_BATCH, VALIDATION_SEED = 256, 0  # every run sets its mask blocks in the same places
-PART = 8192  # examples to regenerate: what a rank takes at a time, and the most that a killed run loses
+VALIDATION_BATCH, VALIDATION_SEED = 256, 0  # a fixed seed gives every run the same mask blocks
+PART = 8192  # examples regenerated per cache entry: a rank's unit of work, and the most that a killed run loses
 
 
 class ChatDataModule(LightningDataModule):
-    """A batch is this rank's share of a whole optimiser step. The run is one epoch to Lightning."""
+    """Each batch is this rank's share of one optimiser step. Lightning sees the whole run as one epoch."""
 
     trainer: Trainer
 
@@ -49,7 +49,7 @@ class ChatDataModule(LightningDataModule):
                 raise BitMTPError("the model's replies all loop, so a drafter would learn nothing from them")
             examples = regenerated
             vars(self).pop("_engine", None)
-            gc.collect()  # the engine may still hold the card's memory
+            gc.collect()  # free the engine's GPU memory
         make_steps: Callable[..., Steps] = Steps
         if objective.drafter:
             make_steps = partial(BlockSteps, drafts=objective.drafter.drafts, blocks=objective.drafter.blocks)
@@ -62,7 +62,7 @@ class ChatDataModule(LightningDataModule):
         )
 
     def train_dataloader(self) -> DataLoader:
-        """On a GPU, a worker lays out the next step while this one runs."""
+        """On a GPU, a worker process packs the next step's data while this step runs."""
         on_gpu = self.plan.device.type == "cuda"
         return DataLoader(
             self.steps,  # type: ignore[arg-type]
@@ -84,9 +84,9 @@ class ChatDataModule(LightningDataModule):
         return Engine(replace(start.original, drafter=None), start.chat, self.plan.device)
 
     def _regenerated(self, examples: Examples) -> Examples | None:
-        """Each example's last reply, written anew. Where the model does not finish one, the data's own stays.
+        """Regenerates each example's last reply. If the model does not finish one, the data's reply is kept.
 
-        A drafter learns from the new replies alone, finished or not, and leaves out those that loop.
+        A drafter instead trains only on the new replies, finished or not, and drops those that loop.
         """
         start, device, trainer = self.prepared.start, self.plan.device, self.trainer
         original = start.original
@@ -117,14 +117,15 @@ class ChatDataModule(LightningDataModule):
             return cached(cache_key(key, first), partial(make_part, first))
 
         firsts = range(0, count, PART)
-        for first in firsts[trainer.global_rank :: trainer.world_size]:  # then each rank finds the others' parts made
+        # The ranks fill the cache in parallel, and then each reads all of it.
+        for first in firsts[trainer.global_rank :: trainer.world_size]:
             part(first)
         parts = [part(first) for first in firsts]
         written = sum(notes["written"] for _, notes in parts)
         others = (
             f"{count - written:,} others loop, and are left out"
             if start.frozen
-            else f"the data's stay in the other {count - written:,}"
+            else f"the other {count - written:,} examples keep the data's reply"
         )
         log.info(f"The starting model wrote {written:,} replies; {others}")
         kept = [found for found, _ in parts if found]
@@ -132,6 +133,6 @@ class ChatDataModule(LightningDataModule):
 
 
 def _request(example: dict[str, list[int]], most_new_tokens: int, max_length: int) -> Request:
-    """Plain text has no prompt but its first token, so it stays as it is."""
+    """A request to regenerate the last reply. Plain text has no prompt, so it asks for no tokens and is kept."""
     opening = int(np.flatnonzero(np.logical_not(example["in_reply"])).max(initial=0)) + 1
     return Request(example["ids"][:opening], min(most_new_tokens, max_length - opening) if opening > 1 else 0)

@@ -1,4 +1,4 @@
-"""Lightning's strategies as we use them, FSDP2, and tensors that may or may not be sharded by it."""
+"""Our Lightning strategies, FSDP2 sharding, and helpers for tensors that may be sharded."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 
 class _StaysOnDevice(Strategy):
-    """Our modules are built on their device, and saved from it. Lightning would copy all to the host at the end."""
+    """Stops Lightning from moving the module: it is built on its device, and need not be copied to the CPU after."""
 
     def model_to_device(self) -> None: ...
 
@@ -25,35 +25,35 @@ class OneRank(_StaysOnDevice, SingleDeviceStrategy):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.cluster_environment = LightningEnvironment()  # and not the Slurm or MPI job that it may find itself in
+        self.cluster_environment = LightningEnvironment()  # ignore any surrounding Slurm or MPI job
 
     def join(self) -> None: ...
 
 
 class ManyRanks(_StaysOnDevice, DDPStrategy):
-    """For DDP and FSDP2 alike. The module reduces or shards its own state, as Lightning knows nothing of latents."""
+    """For both DDP and FSDP2. Lightning does not know the latents, so the module reduces or shards them itself."""
 
     def join(self) -> None:
-        """Lightning would connect the ranks only in `fit`, and they must agree on the run before that."""
+        """Starts the process group early, since the ranks must agree on the run before `fit`."""
         if self.root_device.type == "cuda":
             torch.cuda.set_device(self.root_device)
         self.setup_distributed()
 
     def configure_ddp(self) -> None:
-        """PyTorch's wrapper would average the network's bfloat16 gradients, and not the latents' fp32 ones."""
+        """Does nothing: PyTorch's DDP wrapper would average the bfloat16 gradients, not the latents' fp32 ones."""
 
 
 Ranks = OneRank | ManyRanks
 
 
 def shard(network: nn.Module, layers: Iterable[nn.Module], device: torch.device) -> None:
-    """Each rank keeps some rows of every tensor, and gathers a layer when it runs."""
+    """Applies FSDP2: each rank keeps a shard of every tensor, and gathers a layer when it runs."""
     mesh = init_device_mesh(device.type, (get_world_size(),))
     policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
     for module in (*layers, network):
         fully_shard(module, mesh=mesh, mp_policy=policy)
-    # Layers are compiled inside FSDP's hooks, on whole weights. Told of FSDP, the compiler would take their head size
-    # for a variable, which FlexAttention cannot have.
+    # Layers are compiled inside FSDP's hooks, on gathered weights. If torch.compile saw this flag, it would make the
+    # head size dynamic, which FlexAttention does not support.
     for part in network.modules():
         vars(part).pop("_is_fsdp_managed_module", None)
 
@@ -67,7 +67,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def gathered(tensor: Tensor) -> Tensor:
-    """The whole tensor on the first rank, in host memory if it was sharded. Every rank must call this."""
+    """The unsharded tensor on rank 0, in host memory if it was sharded. Every rank must call this."""
     if not isinstance(tensor, DTensor):
         return tensor
     full = tensor.full_tensor()
@@ -75,7 +75,7 @@ def gathered(tensor: Tensor) -> Tensor:
 
 
 def placed_like(target: Tensor, tensor: Tensor) -> Tensor:
-    """A copy of a whole tensor, on the target's device and sharded as it is."""
+    """A copy of an unsharded tensor, with the same device and sharding as `target`."""
     tensor = tensor.to(target.device, copy=True)
     if isinstance(target, DTensor):
         return distribute_tensor(tensor, target.device_mesh, target.placements, src_data_rank=None)

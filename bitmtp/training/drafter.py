@@ -1,4 +1,4 @@
-"""Training a ternary drafter for a frozen model, and what it measures on held-out replies."""
+"""The Lightning module that trains and validates a ternary drafter for a frozen model."""
 
 import re
 import shutil
@@ -32,33 +32,33 @@ from bitmtp.training.resources import CHUNK_LOGITS
 from bitmtp.training.settings import Schedule, TrainSettings
 from bitmtp.training.start import Start
 
-TAUGHT_TOKENS, SHARPNESS = 4, 4.0  # a row learns the model's top tokens, with their probabilities to this power
-LEAST_REACH = 0.5  # the share of a row's weight that the next keeps, even if the draft was hopeless
-FIRST_GAIN = 0.3  # of the model's final norm: a new drafter should not start out sure
-# Beside its weights, a float model's folder may hold anything, and the run's folder is made to be published.
+TAUGHT_TOKENS, SHARPNESS = 4, 4.0  # the target is the model's top tokens, with probabilities to this power
+LEAST_REACH = 0.5  # the least factor from one draft position's loss weight to the next
+FIRST_GAIN = 0.3  # scales the initial final norm, so that a new drafter starts out unconfident
+# The only files copied beside a float model's weights: its folder may hold anything, and ours may be published.
 MODEL_FILES = (
     "config.json", "generation_config.json", "model.safetensors.index.json", "tokenizer.json", "tokenizer_config.json",
     "special_tokens_map.json", "added_tokens.json", "vocab.json", "chat_template.jinja", "chat_template.json",
     *LICENCE_FILES,
 )  # fmt: skip
-LOCAL_PATH_KEY = re.compile("_?name_or_path|.*_file")  # where Transformers notes what it loaded
+LOCAL_PATH_KEY = re.compile("_?name_or_path|.*_file")  # config keys in which Transformers stores local paths
 
 
 class Candidates(NamedTuple):
-    """For each block row."""
+    """The top tokens of each draft position."""
 
-    log_total: Tensor  # the log-sum-exp of its logits; it carries their gradient
+    log_total: Tensor  # the log-sum-exp of the logits; gradients flow through this field only
     tokens: Tensor  # [rows, CANDIDATES]
     logits: Tensor
 
 
 class BlockLosses(NamedTuple):
     losses: Tensor  # [examples, blocks, drafts]
-    weights: Tensor  # the same shape: how likely verification is to reach each row, and 0 where it is not counted
+    weights: Tensor  # the same shape: the chance that verification reaches each draft; 0 for padding
     statistics: Tensor
     drafts: Drafts
     candidates: Candidates
-    truth: Tensor  # the model's own top token for each block row
+    truth: Tensor  # the frozen model's top token at each draft position
 
 
 class DrafterModule(TernaryModule):
@@ -83,7 +83,7 @@ class DrafterModule(TernaryModule):
         torch.manual_seed(self.settings.seed)  # every rank starts from the same weights
         self.network = DrafterNetwork(self.config, model.architecture, self.plan)
         self.make_latents(self.network)
-        if model.drafter:  # weights on the grid round to themselves
+        if model.drafter:  # continue an existing drafter; its ternary weights quantise to themselves
             self.load_latents((name, dense(weight)) for name, weight in model.drafter.weights(device))
         else:
             self.load_latents([(FINAL_NORM, FIRST_GAIN * self.frozen.model.norm.weight)])
@@ -94,7 +94,7 @@ class DrafterModule(TernaryModule):
         return statistics
 
     def metrics_of(self, statistics: Tensor) -> dict[str, float]:
-        return loss_metrics(F.pad(statistics, (1, 0)))  # no row predicts the next token
+        return loss_metrics(F.pad(statistics, (1, 0)))  # add an empty next-token column
 
     def on_validation_epoch_start(self) -> None:
         self.statistics = torch.zeros(3, self.config.drafts, device=self.plan.device)
@@ -125,7 +125,7 @@ class DrafterModule(TernaryModule):
         return replace(self.original, drafter=Drafter(self.config, partial(rounded_weights, self.latents, self.scheme)))
 
     def save_model(self, folder: Path) -> None:
-        """The model is written once, packed or as its own files, and the drafter's file beside it each time."""
+        """Writes the frozen model on the first call, packed or as its own files, and the drafter on every call."""
         model, device = self.current_model(), self.plan.device
         if not (self.trainer.is_global_zero and (drafter := model.drafter)):
             return
@@ -161,11 +161,11 @@ class DrafterModule(TernaryModule):
             wanted, shares = taught.tokens[twins], (SHARPNESS * taught.logits[twins]).softmax(1)
         drafts = self.network(batch, [*(self.taps[layer] for layer in self.tapped), text.hidden], self._embed)
         found = self._candidates(text._replace(hidden=drafts.hidden), drafts, CANDIDATES)
-        # Cross-entropy over the vocabulary: the wanted tokens' mean logit needs only the mean of their rows.
+        # First loss: cross-entropy over the vocabulary. The targets' mean logit needs only their mean LM-head row.
         wanted_row = F.embedding_bag(wanted, text.head, mode="sum", per_sample_weights=shares.to(text.head.dtype))
         hinted = (shares * (wanted == drafts.hints[:, None])).sum(1)
         base = found.log_total - (drafts.hidden.float() * wanted_row).sum(1) - hinted * drafts.raises
-        # And over the candidates, once the selector has seen the true token before them.
+        # Second loss: cross-entropy over the candidates, with the selector given the true previous token.
         previous = batch.text.tokens.flatten()[batch.replies[twins], None].long()
         selected = found.logits + self._pair_scores(drafts.gates, previous, found.tokens)[:, 0]
         goal = ((found.tokens[..., None] == wanted[:, None]) * shares[:, None]).sum(2)
@@ -180,8 +180,8 @@ class DrafterModule(TernaryModule):
         return BlockLosses(losses.view_as(counted), weights * counted, statistics, drafts, found, wanted[:, 0])
 
     def _candidates(self, outputs: Outputs, drafts: Drafts | None, count: int) -> Candidates:
-        """Logits exist only for a chunk of rows, and never for the backward pass: the head is frozen, so a row's
-        gradient is the head's mean row under its softmax, which is taken at once."""
+        """Computes logits a chunk at a time, and keeps none for the backward pass. The LM head is frozen, so the
+        gradient of the log-sum-exp is the softmax-weighted mean of the head's rows, which is computed here."""
         parts, everything = [], torch.arange(len(outputs.hidden), device=outputs.head.device)
         with torch.no_grad():
             for rows in everything.tensor_split(-(-len(everything) * len(outputs.head) // CHUNK_LOGITS)):
@@ -199,12 +199,12 @@ def _project(tokens: Tensor, embedding: Tensor, centre: Tensor, matrix: Tensor) 
 
 
 def _summarise(outputs: Outputs, raised: tuple[Tensor, Tensor] | None, count: int) -> tuple[Tensor, ...]:
-    """The log-sum-exp, the top tokens and their logits. With hints, also its gradients by the row and by the raise."""
+    """The log-sum-exp, top tokens and top logits. With copy hints, also the gradients by hidden state and boost."""
     logits = outputs.logits()
     if raised:
         is_hint = torch.arange(logits.shape[1], device=logits.device) == raised[0][:, None]
         logits = logits + is_hint * raised[1][:, None]
-    # Two rounds of top-k are much quicker than one: the best tokens lie in as many best slices.
+    # Top-k in two rounds is much faster than in one: the k best tokens lie within the k best slices.
     slices = logits.unflatten(1, (-1, HEAD_MULTIPLE // 2))
     best = slices.amax(2).topk(min(count, slices.shape[1])).indices
     values, index = slices.gather(1, best[..., None].expand(-1, -1, slices.shape[2])).flatten(1).topk(count)
@@ -217,7 +217,7 @@ def _summarise(outputs: Outputs, raised: tuple[Tensor, Tensor] | None, count: in
 
 
 def _in_tree(chances: Tensor, is_true: Tensor, nodes: int) -> Tensor:
-    """[..., drafts]: whether the true path's draft is among the likeliest `nodes`, which `plan_tree` takes.
+    """[..., drafts]: whether each correct draft is among the `nodes` likeliest, which `plan_tree` would pick.
 
     `chances` is [..., drafts, previous, candidates], and `is_true` [..., drafts, candidates].
     """
@@ -236,7 +236,7 @@ def _in_tree(chances: Tensor, is_true: Tensor, nodes: int) -> Tensor:
 
 
 def _walk(accepted: Tensor, is_real: Tensor) -> Tensor:
-    """The tokens and passes of a decoder that starts at each example's first anchor, and ends past its last."""
+    """Simulates decoding from each example's first anchor to its last, and counts the tokens and passes."""
     at, totals = torch.zeros_like(accepted[:, :1]), torch.zeros(2, device=accepted.device)
     for _ in range(accepted.shape[1]):
         inside = at.clamp(max=accepted.shape[1] - 1)

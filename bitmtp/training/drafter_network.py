@@ -1,4 +1,4 @@
-"""A drafter in PyTorch, for training. `engine/drafter.py` computes the same from packed weights."""
+"""The drafter in PyTorch, for training. `engine/drafter.py` is the same network on packed weights."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,20 +18,20 @@ from bitmtp.training.plan import ExecutionPlan, any_rows
 
 # cuDNN's attention would compile anew for every length.
 BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
-VECTOR_SPREAD = 0.3  # of the learned vectors that a row starts from, beside an input of spread 1
+VECTOR_SPREAD = 0.3  # initial standard deviation of the position and match-length embeddings; other inputs have 1
 
 
 class Drafts(NamedTuple):
     """Each field is [block rows, ...]."""
 
-    hidden: Tensor  # the input of the model's head
-    gates: Tensor  # of the selector
-    hints: Tensor
-    raises: Tensor  # what the hint's logit gains
+    hidden: Tensor  # the input of the model's LM head
+    gates: Tensor  # the selector's input
+    hints: Tensor  # the token that prompt lookup would draft
+    raises: Tensor  # the boost added to the hint's logit
 
 
 class DrafterNetwork(nn.Module):
-    """Its parameters have the names of a drafter's file. Steps over rows are compiled, and attention is dense."""
+    """Parameter names match `drafter.safetensors`. Per-token functions are compiled, and attention is dense."""
 
     def __init__(self, config: DrafterConfig, model: Architecture, plan: ExecutionPlan) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class DrafterNetwork(nn.Module):
             module.weight = nn.Parameter(weight.to(plan.device, plan.dtype))
 
     def forward(self, batch: Blocks, taps: list[Tensor], embed: Callable[[Tensor], Tensor]) -> Drafts:
-        """`taps` are the frozen model's states at each row of the text, and `embed` gives centred embeddings."""
+        """`taps` are the frozen model's hidden states for the text, and `embed` gives mean-centred embeddings."""
         weight, drafts, (examples, blocks) = self.get_parameter, self.config.drafts, batch.anchors.shape
         place, anchors = torch.arange(drafts, device=self.plan.device), batch.anchors.flatten()
         example = torch.arange(examples, device=self.plan.device).repeat_interleave(blocks)
@@ -91,12 +91,12 @@ class DrafterNetwork(nn.Module):
         return Drafts(hidden, gates, hints.flatten(), raises)
 
     def _step(self, function: Callable, *arguments: object) -> Tensor:
-        """Every tensor but the weights has a row for each token."""
+        """Calls a compiled function, marking the token dimension of every non-weight tensor as dynamic."""
         rows = (any_rows(x) if isinstance(x, Tensor) and not isinstance(x, nn.Parameter) else x for x in arguments)
         return self.plan.compiled(function)(*rows)
 
     def _mask(self, batch: Blocks) -> Tensor:
-        """[examples, 1, block rows, text and block rows]: the window before a row's anchor, and its block so far."""
+        """[examples, 1, block rows, text and block rows]: a sliding window over the text, and causal in each block."""
         drafts, device = self.config.drafts, self.plan.device
         anchors = batch.anchors.repeat_interleave(drafts, 1)[..., None]
         start = (anchors - self.config.window).clamp(min=0) // WINDOW_STEP * WINDOW_STEP
@@ -144,7 +144,7 @@ def _block_heads(
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """From [examples, rows, heads, size] to [all rows, heads x size]."""
+    """Attention, from [examples, rows, heads, size] to [all rows, heads x size]."""
     keys, values = (x.repeat_interleave(queries.shape[2] // x.shape[2], 2) for x in (keys, values))
     queries, keys, values = (x.transpose(1, 2) for x in (queries, keys, values))
     with sdpa_kernel(BACKENDS):

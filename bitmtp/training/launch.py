@@ -25,8 +25,8 @@ from bitmtp.training.distributed import ManyRanks, OneRank, Ranks
 from bitmtp.training.settings import TrainerSettings
 
 Job = Callable[[Ranks], None]
-COLLECTIVE_TIMEOUT = timedelta(hours=2)  # ranks wait while the first writes a large checkpoint
-# Ctrl-C, a polite kill, and the two with which Slurm can warn of a time limit.
+COLLECTIVE_TIMEOUT = timedelta(hours=2)  # the other ranks wait while rank 0 writes a large checkpoint
+# Ctrl-C, `kill`, and the two signals with which Slurm can warn of a time limit.
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 
 
@@ -35,7 +35,7 @@ class Stopped(BaseException):
 
 
 class Signals:
-    """From `defer` to the end of the `with` block, stop signals are only noted. A second Ctrl-C acts at once."""
+    """From `defer` to the end of the `with` block, stop signals are only recorded. A second Ctrl-C acts at once."""
 
     def __init__(self) -> None:
         self.received: set[int] = set()
@@ -53,7 +53,7 @@ class Signals:
         for number, handler in self._earlier_handlers.items():
             signal.signal(number, handler)
         if self.received and kind in (None, Stopped):
-            raise Stopped(min(self.received)) from None  # Slurm's warning outranks the SIGTERM that may come with it
+            raise Stopped(min(self.received)) from None  # Slurm's warning has priority over a SIGTERM
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and number in self.received:
@@ -62,20 +62,20 @@ class Signals:
 
 
 def launch(job: Job, settings: TrainerSettings, device: torch.device) -> None:
-    """Calls `job` on every rank. A signal that stopped it is then passed on to the handler that was there before."""
+    """Calls `job` on every rank. If a signal stopped it, that signal is then passed to the previous handler."""
     while True:
         try:
             return _start(job, settings, device)
         except Stopped as stop:
             (number,) = stop.args
         if callable(handler := signal.getsignal(number)):
-            handler(number, None)  # submitit's requeues the job on Slurm's warning, and ignores SIGTERM
+            handler(number, None)  # submitit's handler requeues the job on Slurm's warning, and ignores SIGTERM
         if not callable(handler) or number != signal.SIGTERM:
             sys.exit(128 + number)
 
 
 def outlive_signals(worker: int) -> None:
-    """For a data loader's worker. Slurm and terminals signal it too, and its death would cut a checkpoint short."""
+    """Makes a DataLoader worker ignore signals from Slurm or a terminal, as its death would abort the checkpoint."""
 
     def exit_when_the_parent_asks() -> None:
         while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
@@ -87,7 +87,7 @@ def outlive_signals(worker: int) -> None:
 
 
 def _start(job: Job, settings: TrainerSettings, device: torch.device) -> None:
-    """In this process alone, in those that torchrun or Slurm started, or in new ones."""
+    """Runs the job in this process, in the processes that torchrun or Slurm started, or in newly spawned ones."""
     if settings.strategy == "single":
         if (settings.devices or 1) > 1 or _launched() > 1:
             raise BitMTPError("several processes need trainer=ddp or trainer=fsdp")
@@ -98,7 +98,7 @@ def _start(job: Job, settings: TrainerSettings, device: torch.device) -> None:
         cluster.validate_settings(count, nodes)
         accelerator: Accelerator = CUDAAccelerator() if device.type == "cuda" else CPUAccelerator()
         devices = accelerator.get_parallel_devices(accelerator.parse_devices(count))
-    except Exception as error:  # Lightning refuses a wrong count with several kinds
+    except Exception as error:  # Lightning raises several exception types for a wrong device count
         raise BitMTPError(f"cannot start trainer={settings.strategy}: {one_line(error)}") from error
     strategy = ManyRanks(parallel_devices=devices, cluster_environment=cluster, timeout=COLLECTIVE_TIMEOUT)
     strategy.num_nodes = nodes
@@ -106,7 +106,7 @@ def _start(job: Job, settings: TrainerSettings, device: torch.device) -> None:
 
 
 def _spawn(job: Job, strategy: ManyRanks, count: int, port: int) -> None:
-    """Lightning's launchers would rerun a sweep's whole command line, or start the ranks only inside `fit`."""
+    """Spawns the ranks. Lightning's launchers would rerun a sweep's whole command, or start ranks only in `fit`."""
     causes = get_context("spawn").SimpleQueue()
     with Signals() as signals:
         ranks = start_processes(_spawned, (job, strategy, port, causes), count, join=False)
@@ -123,7 +123,7 @@ def _spawn(job: Job, strategy: ManyRanks, count: int, port: int) -> None:
 
 
 def _spawned(rank: int, job: Job, strategy: ManyRanks, port: int, causes: SimpleQueue) -> None:
-    """Bad input reaches the parent as itself, and not as a traceback."""
+    """A spawned rank's entry point. Input errors go to the parent, which reports them without a traceback."""
     os.environ |= {"LOCAL_RANK": str(rank), "MASTER_PORT": str(port)}
     try:
         job(strategy)
@@ -141,7 +141,7 @@ def _launched() -> int:
 
 
 def _cluster() -> tuple[ClusterEnvironment, int, int | None]:
-    """The environment, its nodes, and how many processes a launcher has started on each."""
+    """The cluster environment, the number of nodes, and the processes per node if a launcher started them."""
     if TorchElasticEnvironment.detect():
         here = int(os.environ["LOCAL_WORLD_SIZE"])
         return TorchElasticEnvironment(), _launched() // here, here

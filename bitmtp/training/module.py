@@ -1,8 +1,8 @@
-"""One optimiser step of a ternary network, whatever it learns.
+"""The base Lightning module: one optimiser step of a ternary network, whatever its objective.
 
-The network holds weights on the ternary grid, and the optimiser holds the fp32 latents behind them. Gradients pass
-straight through the rounding, so a latent's gradient is its rounded weight's. Rounding therefore happens once a step,
-outside the forward pass, and the gradients of micro-batches add up in fp32.
+The network holds quantised weights, and the optimiser holds the fp32 latent weights ("latents") behind them. With the
+straight-through estimator, a latent's gradient is that of its quantised weight. Quantisation therefore runs once per
+step, outside the forward pass, and the gradients of micro-batches accumulate in fp32.
 """
 
 from abc import ABC, abstractmethod
@@ -31,13 +31,13 @@ class Diverged(BitMTPError):
 
 
 class TernaryModule(LightningModule, ABC):
-    """A subclass makes its network in `setup` and hands it to `make_latents`. It also validates and exports it."""
+    """A subclass builds its network in `setup`, passes it to `make_latents`, and implements validation and saving."""
 
     def __init__(self, settings: TrainSettings, scheme: Quantization, schedule: Schedule, plan: ExecutionPlan) -> None:
         super().__init__()
         self.settings, self.scheme, self.schedule, self.plan = settings, scheme, schedule, plan
         self.automatic_optimization = False
-        self.strict_loading = False  # checkpoints hold the latents, from which the network's weights follow
+        self.strict_loading = False  # checkpoints hold only the latents, from which the weights are derived
 
     @abstractmethod
     def backward_micro_batch(self, batch: Any, scale: float) -> Tensor:
@@ -45,11 +45,11 @@ class TernaryModule(LightningModule, ABC):
 
     @abstractmethod
     def current_model(self) -> Model:
-        """As the engine takes it. Every rank must call this, and only the first may read its weights."""
+        """The model as the engine takes it. Every rank must call this, but only rank 0 may read the weights."""
 
     @abstractmethod
     def save_model(self, folder: Path) -> None:
-        """Every rank must call this."""
+        """Writes the model folder. Every rank must call this."""
 
     def metrics_of(self, statistics: Tensor) -> dict[str, float]:
         return loss_metrics(statistics)
@@ -67,9 +67,9 @@ class TernaryModule(LightningModule, ABC):
         return {"loss": statistics[1].sum() / statistics[0].sum(), "statistics": statistics, "gradient_norm": norm}
 
     def accumulate_gradients(self, batch: StepData) -> tuple[Tensor, float]:
-        """Of the mean loss over all ranks' targets. Returns the loss statistics and the gradient norm."""
+        """Computes the gradient of the mean loss over all ranks. Returns the loss statistics and the gradient norm."""
         strategy = self.settings.trainer.strategy
-        scale = (self.trainer.world_size if strategy == "fsdp" else 1) / batch.targets  # FSDP averages as it goes
+        scale = (self.trainer.world_size if strategy == "fsdp" else 1) / batch.targets  # undo FSDP's averaging
         statistics = torch.stack([self.backward_micro_batch(part, scale) for part in batch.micro_batches]).sum(0)
         if strategy == "ddp":  # once a step, in fp32
             for gradient in self.gradients:
@@ -81,12 +81,12 @@ class TernaryModule(LightningModule, ABC):
         return statistics, float(norm)
 
     def trial_step(self, batch: StepData) -> None:
-        """A forward and backward pass that leaves no trace."""
+        """A forward and backward pass whose gradients are discarded."""
         self.accumulate_gradients(self.trainer.strategy.batch_to_device(batch))
         self.optimizer.zero_grad(set_to_none=False)
 
     def log_step(self) -> None:
-        """Numbers the entry by the steps done, where Lightning would count from 0. A host tensor spares a sync."""
+        """Logs the number of completed steps; Lightning would count from 0. A CPU tensor avoids a GPU sync."""
         self.log("step", torch.tensor(float(self.global_step)))
 
     def log_validation(self, metrics: dict[str, float]) -> None:
@@ -94,7 +94,7 @@ class TernaryModule(LightningModule, ABC):
         self.log_step()
 
     def make_latents(self, network: nn.Module) -> None:
-        """They start as copies of the network's weights."""
+        """Creates the latents, as fp32 copies of the network's weights, and their optimiser."""
         self.weights = dict(network.named_parameters())
         self.latents = {name: weight.detach().to(torch.float32, copy=True) for name, weight in self.weights.items()}
         self.gradients = [torch.zeros_like(latent) for latent in self.latents.values()]
@@ -125,7 +125,7 @@ class TernaryModule(LightningModule, ABC):
         self._set_learning_rate()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """With whole tensors, any number of ranks can take a checkpoint up."""
+        """Saves unsharded tensors, so that any number of ranks can resume."""
         checkpoint["state_dict"] = self.gathered_latents()
         for saved in checkpoint.get("optimizer_states", ()):
             saved["state"] = {i: {key: gathered(x) for key, x in state.items()} for i, state in saved["state"].items()}
@@ -149,7 +149,7 @@ class TernaryModule(LightningModule, ABC):
             weight = self.weights[name]
             if not self.scheme.covers(name):
                 weight.copy_(latent)
-            elif self.scheme.per_tensor:  # its scale depends on every rank's rows
+            elif self.scheme.per_tensor:  # a per-tensor scale depends on all ranks' shards
                 rounded = torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
                 self._put_on_grid(rounded, whole(latent))
                 weight.copy_(placed_like(weight, rounded))
@@ -157,9 +157,9 @@ class TernaryModule(LightningModule, ABC):
                 self._put_on_grid(local(weight), local(latent))
 
     def _put_on_grid(self, weights: Tensor, latents: Tensor) -> None:
-        """As lists of groups, for which one compiled graph serves every matrix."""
+        """Quantises `latents` into `weights`. Both are viewed as groups, so one compiled graph serves every matrix."""
         weights, latents = (matrix.view(-1, self.scheme.group_size).detach() for matrix in (weights, latents))
-        # The compiler skips the rounding of scales to their stored type, which only bfloat16's coarser one hides.
+        # torch.compile skips the rounding of scales to their stored dtype. Only bfloat16 weights hide that error.
         write = self.plan.compiled(_write_rounded) if weights.dtype == torch.bfloat16 else _write_rounded
         write(any_rows(weights), any_rows(latents), self.scheme)
 

@@ -1,4 +1,4 @@
-"""Transformers' own model, run on packed rows. Within its example, a row sees what the engine's rows see."""
+"""Transformers' model, run on packed examples with the same attention pattern as in the engine."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,11 +20,11 @@ from bitmtp.quant.scheme import HEAD, Quantization
 from bitmtp.training.distributed import placed_like
 from bitmtp.training.plan import ExecutionPlan, any_rows
 
-HEAD_MULTIPLE = 128  # the fast matmul kernels need aligned rows, and Bonsai's vocabulary is odd
+HEAD_MULTIPLE = 128  # the LM head is padded to this: fast matmuls need aligned sizes, and Bonsai's vocabulary is odd
 ATTENTION = "bitmtp"
-# Lengths vary, so the compiler cannot tell that they are whole tiles, nor that they are never short.
+# Lengths are dynamic, so tell FlexAttention that they are multiples of its block size, and never short.
 KERNEL_OPTIONS: Any = {"IS_DIVISIBLE": True, "FORCE_USE_FLEX_ATTENTION": True}
-# For heads of 128 on Hopper. Many tiles are seen only in part, which favours smaller steps than PyTorch's.
+# For a head size of 128 on Hopper. Many blocks are partly masked, which favours smaller tiles than PyTorch's.
 HOPPER_OPTIONS = KERNEL_OPTIONS | {
     "fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "fwd_num_stages": 3, "fwd_num_warps": 4,
     "bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 64, "bwd_BLOCK_M2": 64, "bwd_BLOCK_N2": 32, "bwd_num_stages": 3,
@@ -51,7 +51,7 @@ class Outputs(NamedTuple):
 
 
 class RoundToInt8(torch.autograd.Function):
-    """Rounds on the way forward, and lets the gradient back unchanged."""
+    """Quantises to int8 in the forward pass, with a straight-through gradient."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
@@ -72,15 +72,15 @@ class Int8Linear(nn.Module):
 
 
 class Network(nn.Module):
-    """Its weights are already on the grid: `TernaryModule` rounds them once a step.
+    """The weights are already quantised: `TernaryModule` does that once per step.
 
-    Parameters keep Transformers' names. A tied head has none of its own, so nothing can untie it.
+    Parameters keep Transformers' names. A tied LM head has no parameter of its own, so nothing can untie it.
     """
 
     def __init__(self, architecture: Architecture, scheme: Quantization | None, plan: ExecutionPlan) -> None:
         super().__init__()
         config = architecture.family_config()
-        config.pad_token_id = None  # its embedding would not learn, and it may be the mask token or end a turn
+        config.pad_token_id = None  # padding gets no gradient, but that token may also be the mask or EOS
         with plan.device:
             built = AutoModelForCausalLM.from_config(config, dtype=plan.dtype, attn_implementation=ATTENTION)
         if plan.gradient_checkpointing:
@@ -108,7 +108,7 @@ class Network(nn.Module):
         ).last_hidden_state.flatten(0, 1)
         head = (self.lm_head or self.model.embed_tokens).weight
         return Outputs(
-            RoundToInt8.apply(hidden) if self.rounds_head_input else hidden.clone(),  # FSDP warns of views
+            RoundToInt8.apply(hidden) if self.rounds_head_input else hidden.clone(),  # FSDP warns about views
             F.pad(head, (0, 0, 0, self.head_rows - len(head))),
             len(head),
         )
@@ -119,21 +119,21 @@ def padded_vocabulary(architecture: Architecture) -> int:
 
 
 def _for_any_length(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """One graph for all layers and lengths: floats are constants, and sizes equal by chance are not tied."""
+    """Compiles one graph for all layers and lengths: floats are constants, and equal sizes are not assumed tied."""
     compiled = torch.compile(forward, dynamic=True, fullgraph=True)
     untied = shapes.patch(use_duck_shape=False)(compiled)  # type: ignore[attr-defined]
     return torch._dynamo.config.patch(specialize_float=True)(untied)
 
 
 def dense_mask(rows: Sequences) -> Tensor:
-    """[sequences, 1, rows, rows]."""
+    """The attention mask, as [sequences, 1, rows, rows]."""
     index = torch.arange(rows.tokens.shape[1], device=rows.tokens.device)
     fields = (field[..., None] for field in (rows.starts, rows.positions, rows.parents))
     return _sees(index[:, None], index, *fields)[:, None]
 
 
 def block_mask(rows: Sequences) -> BlockMask:
-    """The same for one sequence, as the tiles of keys that each tile of rows sees in part and in full."""
+    """The same mask for FlexAttention, on one sequence: for each query block, the partly and fully visible keys."""
     starts, positions, parents = (field[0].clone() for field in (rows.starts, rows.positions, rows.parents))
     index = torch.arange(len(starts), dtype=torch.int32, device=starts.device)
     first_keys, last_keys = index[::TILE], index[TILE - 1 :: TILE]

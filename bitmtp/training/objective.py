@@ -1,4 +1,4 @@
-"""What each supervised row learns, and its gradient. `sft`, `mtp` and `distill` differ only in their settings."""
+"""Training losses and their gradients. `sft`, `mtp` and `distill` are one objective with different settings."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,26 +24,26 @@ class Teacher(NamedTuple):
 class RowLosses(NamedTuple):
     losses: Tensor
     hits: Tensor  # whether the top token is the target's
-    overlap: Tensor  # the probability that the row shares with its target: how often a sampled draft can be accepted
+    overlap: Tensor  # the probability mass shared with the target, which is a sampled draft's chance of acceptance
 
 
 @dataclass(frozen=True)
 class Objective:
     settings: ObjectiveSettings
     network: Network
-    frozen: Network | None  # the starting model, to which next-token rows are held
+    frozen: Network | None  # the starting model, as the teacher of next-token rows
     plan: ExecutionPlan
 
     def backward(self, batch: MicroBatch, scale: float) -> Tensor:
         """Adds the gradient of `scale` times the summed loss.
 
-        Returns the loss statistics, [3, block size]: for each depth, its targets, their summed loss, and the hits.
+        Returns the loss statistics, [3, block size]: each depth's number of targets, summed loss and top-1 hits.
         """
         with torch.no_grad():
             start = Teacher(self.frozen(batch.text), 1.0) if self.frozen else None
         outputs = self.network(batch.sequences)
         itself = Teacher(outputs.detach(), self.settings.sharpness) if self.settings.sharpness else None
-        # The graph is cut here, so that each chunk's logits can go as soon as they have given their gradient.
+        # Detach here, so that each chunk's logits can be freed as soon as their gradient is computed.
         cut = outputs.detach()
         leaves = cut.hidden.requires_grad_(), cut.head.requires_grad_()
         statistics = [
@@ -54,7 +54,7 @@ class Objective:
         return torch.cat(statistics, 1)
 
     def row_losses(self, outputs: Outputs, targets: Targets, teacher: Teacher | None) -> RowLosses:
-        """Rows learn what the teacher predicts at their twins, or without one their tokens. Override it for others."""
+        """Each row's KL from the teacher, or its cross-entropy if there is none. Override this for a custom loss."""
         if teacher:
             return self.plan.compiled(divergence)(outputs, teacher.outputs.of(targets.twins), teacher.sharpness)
         return self.plan.compiled(cross_entropy)(outputs, any_rows(targets.tokens.flatten().clone()))
@@ -74,7 +74,7 @@ def objective_class(settings: ObjectiveSettings) -> type[Objective]:
 
 
 def cross_entropy(outputs: Outputs, tokens: Tensor) -> RowLosses:
-    """Compiled, each loss is fused into a few passes over its logits."""
+    """Under torch.compile, this and `divergence` are each fused into a few passes over the logits."""
     logits = outputs.logits()
     losses = F.cross_entropy(logits, tokens, reduction="none")
     return RowLosses(losses, logits.argmax(-1) == tokens, (-losses.detach()).exp())
@@ -89,18 +89,18 @@ def divergence(outputs: Outputs, target: Outputs, sharpness: float) -> RowLosses
 
 
 def reach(accepted: Tensor) -> Tensor:
-    """How likely verification is to get as far as each row of a block."""
+    """The chance that verification reaches each row of a block: the product of the earlier rows' acceptances."""
     return F.pad(accepted[:, :-1], (1, 0), value=1).cumprod(1)
 
 
 def chunks(targets: Targets, vocabulary: int) -> Iterator[Targets]:
-    """Equal parts whose logits fit in memory, and that keep blocks whole."""
+    """Splits the targets into equal chunks whose logits fit in memory, keeping blocks whole."""
     if count := min(-(-targets.rows.numel() * vocabulary // CHUNK_LOGITS), len(targets.rows)):
         yield from map(Targets._make, zip(*(field.tensor_split(count) for field in targets), strict=True))
 
 
 def loss_metrics(statistics: Tensor) -> dict[str, float]:
-    """The means of summed loss statistics."""
+    """Turns summed loss statistics into mean losses and accuracies."""
     targets, losses, hits = statistics.cpu()
     metrics = {"loss": losses.sum() / targets.sum()}
     if targets[0]:

@@ -1,4 +1,4 @@
-"""How a step is carried out on this hardware. None of it changes the gradients."""
+"""Choosing compilation, micro-batch size and gradient checkpointing for the hardware. None changes the gradients."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class ExecutionPlan:
 
 
 def make_plan(settings: TrainSettings, architecture: Architecture, device: torch.device, ranks: int) -> ExecutionPlan:
-    """What the settings leave open is chosen to fit the card."""
+    """Settings that are null are chosen to fit the GPU."""
     options, large = settings.trainer, architecture.parameters > LARGE_MODEL
     on_gpu, recompute = device.type == "cuda", False if settings.objective.drafter else options.gradient_checkpointing
     compiles = will_compile(settings, architecture, device)
@@ -70,7 +70,7 @@ def make_plan(settings: TrainSettings, architecture: Architecture, device: torch
 
 
 def out_of_memory(settings: TrainSettings, plan: ExecutionPlan) -> BitMTPError:
-    """Names only the remedies that are left."""
+    """The out-of-memory error, suggesting only the remedies that are not already in use."""
     ways = [f"trainer.micro_batch_rows below {plan.micro_batch_rows}", "a lower data.max_length (a new run)"]
     if not settings.objective.drafter:
         ways += ["trainer.gradient_checkpointing=true"] * (not plan.gradient_checkpointing)
@@ -79,7 +79,7 @@ def out_of_memory(settings: TrainSettings, plan: ExecutionPlan) -> BitMTPError:
 
 
 def any_rows(tensor: Tensor) -> Tensor:
-    """Has a compiled function take any number of rows here, and just this width."""
+    """Marks the first dimension as dynamic for torch.compile, and leaves the others static."""
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
     return tensor
 

@@ -1,4 +1,4 @@
-"""All of a run that can be settled before its folder is touched. Quick refusals come before long work."""
+"""Opening the model and data, and checking them, before the run's folder is touched. Fast checks come first."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -33,13 +33,13 @@ TOKENIZER_RECORDS = 100_000
 
 
 class InputsChanged(BitMTPError):
-    """An unfinished run cannot go on, because what it read is no longer the same."""
+    """An unfinished run cannot resume, because its data or starting model has changed."""
 
     remedy = "Restore it"
 
 
 class ReadOtherwise(InputsChanged):
-    """Its data is unchanged, but this release makes other examples of it."""
+    """The run's data is unchanged, but this version of BitMTP makes different examples from it."""
 
     remedy = "Finish it with that release"
 
@@ -50,7 +50,7 @@ class Prepared(NamedTuple):
     inputs: Inputs
     start: Start
     parts: list[tuple[Corpus, Examples]]
-    examples: Examples  # all the parts, less what is held out
+    examples: Examples  # all corpora joined, without the held-out examples
     held_out: Examples | None
     schedule: Schedule
 
@@ -73,7 +73,7 @@ class Prepared(NamedTuple):
 
 
 def prepare(settings: TrainSettings, unfinished: list[UnfinishedRun], device: torch.device, ranks: int) -> Prepared:
-    """The first of these runs whose data and starting model are still the same, or else a new one."""
+    """Prepares to resume the first unfinished run whose inputs are unchanged, or else to start a new run."""
     objective_class(settings.objective)  # a wrong name should fail now
     for run in unfinished:
         try:
@@ -139,7 +139,7 @@ def _prepare(settings: TrainSettings, earlier: Inputs | None, device: torch.devi
 
 
 def _open_model(settings: TrainSettings, pinned: Inputs, device: torch.device, ranks: int) -> Checkpoint | None:
-    """Whether it fits follows from its config, so that is fetched before its weights."""
+    """Fetches the config first, so that a model that does not fit is refused before its weights are downloaded."""
     model = settings.model
     source = locate(model.path, pinned.model_commit or model.revision, ["config.json"]) if model.path else None
     if source:
@@ -154,18 +154,18 @@ def _open_model(settings: TrainSettings, pinned: Inputs, device: torch.device, r
         return None
     checkpoint = Checkpoint(locate(source.name, source.revision), model.weights, model.int8_activations, model.thinking)
     if not settings.dry_run:
-        for _ in checkpoint.model.checked_weights(device):  # a damaged tensor should not wait for the tokenising
+        for _ in checkpoint.model.checked_weights(device):  # find a damaged tensor before the slow tokenising
             pass
     return checkpoint
 
 
 def _open_data(data: DataSettings, pinned: Inputs) -> list[Records]:
-    """The training corpora, then that of `data.validation`, as they were when the run began."""
+    """Opens the training corpora and any validation corpus, at the versions with which the run began."""
     corpora = [*data.corpora(), *filter(None, [data.validation_corpus()])]
     open_at = cache(lambda corpus, commit: open_records(corpus, pinned.sample_seed, commit))
 
     def candidates() -> Iterator[Sequence[str | None]]:
-        if pinned.data_version and not pinned.data_commits:  # formats 1 and 2 recorded none, but this machine has them
+        if pinned.data_version and not pinned.data_commits:  # old runs recorded no commits: try the cached ones
             yield from product(*(cached_commits(corpus) or (None,) for corpus in corpora))
         yield pinned.data_commits or [None] * len(corpora)
 
@@ -198,11 +198,11 @@ def _require_same_examples(pinned: Inputs, examples: Examples, notices: list[str
     if pinned.examples not in (None, len(examples)):
         changes = [f"it gives {len(examples):,} examples, not {pinned.examples:,}", *changes]
     if changes:
-        raise ReadOtherwise(f"the release that began it read its data otherwise (now {changes[0]})")
+        raise ReadOtherwise(f"the release that began it read its data differently (now {changes[0]})")
 
 
 def _require_same_start(start: Start, checkpoint: Checkpoint | None, settings: TrainSettings) -> None:
-    """For a start that has no hash: a learned tokenizer, or the model of a run in format 1 or 2."""
+    """Checks a starting model without a recorded hash: a learned tokenizer, or a run of format 1 or 2."""
     if saved := _saved_model(settings.out):
         configs = start.architecture.config, saved.model.architecture.config
         same_config = all(getattr(configs[0], key) == getattr(configs[1], key) for key in STATED)

@@ -1,4 +1,4 @@
-"""Quantisation-aware training of a whole model, and what it measures on held-out examples."""
+"""The Lightning module for quantisation-aware training (QAT) of a whole model, and its validation."""
 
 import gc
 from collections.abc import Iterable
@@ -27,11 +27,11 @@ class QATModule(TernaryModule):
     def __init__(self, settings: TrainSettings, start: Start, schedule: Schedule, plan: ExecutionPlan) -> None:
         super().__init__(settings, start.scheme, schedule, plan)
         self.start, self.chat = start, start.chat
-        self.original_tops: list[list[Tensor]] = []  # its top tokens, for each held-out batch and micro-batch
+        self.original_tops: list[list[Tensor]] = []  # the starting model's top tokens, by batch and micro-batch
         self.original_metrics: dict[str, float] = {}
 
     def setup(self, stage: str) -> None:
-        """The original is measured first, so that it need not share the card with the optimiser."""
+        """Validates the starting model first, so that it is not in GPU memory together with the optimiser's state."""
         start, options = self.start, self.settings.objective
         held_out = self.trainer.datamodule.val_dataloader()  # type: ignore[attr-defined]
         frozen = self._load_original(start.original) if start.original and (held_out or options.hold) else None
@@ -39,7 +39,7 @@ class QATModule(TernaryModule):
             self._measure_original(frozen, held_out)
         frozen = frozen if options.hold else None
         if self.plan.compile:
-            gc.collect()  # compiled layers refer to themselves
+            gc.collect()  # compiled layers are kept alive by reference cycles
         torch.manual_seed(self.settings.seed)  # every rank starts from the same weights
         self.network = self._network(start.architecture, start.scheme).train()
         self.make_latents(self.network)
@@ -51,12 +51,12 @@ class QATModule(TernaryModule):
         return self.objective.backward(batch, scale)
 
     def on_validation_epoch_start(self) -> None:
-        # For each depth: the loss statistics, then the verifications that got as far, and those that it passed.
+        # For each draft depth: the three loss statistics, the number of drafts verified, and the number accepted.
         self.totals = torch.zeros(5, self.start.block_size, dtype=torch.float64, device=self.plan.device)
         self.agreeing = self.totals.new_zeros(())
 
     def validation_step(self, batch: StepData, batch_idx: int) -> None:
-        """Losses are cross-entropy on the text under every objective, so that any two runs compare."""
+        """Losses are cross-entropy on the text whatever the objective, so that all runs are comparable."""
         for index, part in enumerate(batch.micro_batches):
             outputs, text, drafts = self.network(part.sequences), part.next_tokens, part.drafts
             text_statistics, text_tops = self._score(outputs, text)
@@ -91,7 +91,7 @@ class QATModule(TernaryModule):
         return network
 
     def _load_original(self, model: Model) -> Network:
-        """Its weights still ask for gradients, so that it shares compiled graphs with validation."""
+        """The starting model. Its weights keep `requires_grad`, so that it shares compiled graphs with validation."""
         original = self._network(model.architecture, model.quantization).eval()
         original.head_rows = padded_vocabulary(self.start.architecture)
         original.load(model.weights(self.plan.device))
@@ -99,12 +99,12 @@ class QATModule(TernaryModule):
 
     @torch.no_grad()
     def _measure_original(self, original: Network, held_out: Iterable[StepData]) -> None:
-        """On the very rows of validation, so that rounding errors cannot set a model apart from its copy."""
+        """Uses the same packed batches as validation, so that an unchanged model agrees with the original exactly."""
         last_token, total = original.model.config.vocab_size - 1, torch.zeros(3, 1, device=self.plan.device)
         for batch in held_out:
             self.original_tops.append([])
             for part in self.trainer.strategy.batch_to_device(batch).micro_batches:
-                rows = part.sequences._replace(tokens=part.sequences.tokens.clamp(max=last_token))  # a new mask token
+                rows = part.sequences._replace(tokens=part.sequences.tokens.clamp(max=last_token))  # a new mask id
                 statistics, tops = self._score(original(rows), part.next_tokens)
                 self.original_tops[-1].append(tops)
                 total += statistics
@@ -129,10 +129,10 @@ def _losses_and_tops(outputs: Outputs, tokens: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _verify(text: Targets, text_tops: Tensor, drafts: Targets, draft_tops: Tensor, rows: int) -> Tensor:
-    """[2, drafts in a block]: how many blocks greedy verification follows to each draft, and how many it accepts there.
+    """[2, drafts in a block]: at each depth, how many drafts greedy verification reaches, and how many it accepts.
 
-    The text's rows show what the model would verify only while the text is the model's own choice. So a block
-    counts up to where the two part, and is censored after that.
+    The predictions on the text can stand in for verification only while the text matches the model's greedy choice.
+    So a block is counted only up to the first mismatch.
     """
     own_choice, is_followed = text_tops.new_zeros(rows), torch.zeros(rows, dtype=torch.bool, device=text_tops.device)
     own_choice[text.rows], is_followed[text.rows] = text_tops, text_tops == text.tokens

@@ -1,4 +1,4 @@
-"""The memory and disk that a run needs, so that one which cannot fit is refused before the long work."""
+"""Estimating a run's memory and disk use, so that one that cannot fit is refused before any slow work."""
 
 import math
 import os
@@ -14,17 +14,17 @@ from bitmtp.models.drafter import drafter_shapes
 from bitmtp.training.runs import RESUME
 from bitmtp.training.settings import DrafterSettings, ObjectiveSettings, TrainSettings
 
-OPTIMISER_BYTES = 16  # a parameter: its latent, its gradient and two moments, in fp32
-RESUME_BYTES, MODEL_BYTES = 12, 2  # a parameter, on disk
-CHUNK_LOGITS = 1 << 29  # held at a time
+OPTIMISER_BYTES = 16  # per parameter: its latent, its gradient and two moments, in fp32
+RESUME_BYTES, MODEL_BYTES = 12, 2  # per parameter, on disk
+CHUNK_LOGITS = 1 << 29  # the most logits in memory at once
 USABLE_MEMORY = 0.88
-WORTH_COMPILING = 10e6  # parameters; a smaller model's run is over sooner
+WORTH_COMPILING = 10e6  # parameters; a smaller model finishes sooner without compiling
 MIN_MICRO_BATCH = 4096  # rows
-ANY_DRAFTER = DrafterSettings(layers=3, drafts=1, blocks=1)  # its depth and blocks hardly change its size
+ANY_DRAFTER = DrafterSettings(layers=3, drafts=1, blocks=1)  # `drafts` and `blocks` hardly affect its size
 
 
 def require_memory(settings: TrainSettings, architecture: Architecture, device: torch.device, ranks: int) -> None:
-    """Refuses a run that no micro-batch could make fit, and says what would."""
+    """Refuses a run that would not fit even with the smallest micro-batch, and suggests what would fit."""
     memory, on_gpu, objective = memory_limit(device), device.type == "cuda", settings.objective
     rows = min(settings.trainer.micro_batch_rows or MIN_MICRO_BATCH, MIN_MICRO_BATCH)
     logits = min(rows * architecture.config.vocab_size, CHUNK_LOGITS)
@@ -56,7 +56,7 @@ def require_disk(settings: TrainSettings, architecture: Architecture, checkpoint
     trained, keeps = _trained_parameters(settings.objective, architecture), settings.trainer.keep_latents
     is_new = not (settings.out / RESUME).exists()
     needed = is_new * (MODEL_BYTES * architecture.parameters + keeps * RESUME_BYTES * trained)
-    if checkpoints > 1 or not is_new:  # each file is written beside the last before it replaces it
+    if checkpoints > 1 or not is_new:  # the old and new versions of a file briefly exist together
         needed += (RESUME_BYTES if keeps else MODEL_BYTES) * trained
     if needed > (free := shutil.disk_usage(folder).free):
         raise BitMTPError(
@@ -89,20 +89,20 @@ def _trained_parameters(objective: ObjectiveSettings, architecture: Architecture
 
 
 def state_bytes(objective: ObjectiveSettings, architecture: Architecture, device: torch.device) -> int:
-    """The optimiser's, and the networks' weights: all that FSDP shards."""
+    """The bytes of the optimiser's state and the networks' weights, which is what FSDP shards."""
     size, frozen = network_dtype(device).itemsize, architecture.parameters if objective.hold or objective.drafter else 0
     return (OPTIMISER_BYTES + size) * _trained_parameters(objective, architecture) + size * frozen
 
 
 def head_bytes(architecture: Architecture, logits: int) -> int:
-    """The head's padded copy and its gradients, and a few bfloat16 copies of a chunk of logits."""
+    """The bytes of the padded LM head and its gradients, and of a few bfloat16 copies of one chunk of logits."""
     return 8 * architecture.config.vocab_size * architecture.config.hidden_size + 6 * logits
 
 
 def activation_bytes(objective: ObjectiveSettings, architecture: Architecture) -> tuple[int, int]:
-    """For a row: held by every layer, or with gradient checkpointing, only their inputs and the layers at work."""
+    """The activation bytes per token, without and with gradient checkpointing."""
     config = architecture.config
     layer = 16 * config.hidden_size + 8 * config.intermediate_size
-    if objective.drafter:  # nothing is recomputed; its inputs, attention and selector take about three more layers'
+    if objective.drafter:  # never checkpointed; inputs, attention and selector take about three more layers
         return ((objective.drafter.layers + 3) * layer,) * 2
     return config.num_hidden_layers * layer, config.num_hidden_layers * 2 * config.hidden_size + 3 * layer

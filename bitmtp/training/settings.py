@@ -1,4 +1,4 @@
-"""The training config, checked. Defaults are in configs/; what a null there stands for is decided here alone."""
+"""The schema of the training config. Defaults are in configs/, and every null there is resolved in this module."""
 
 import math
 from dataclasses import dataclass
@@ -18,9 +18,9 @@ USUAL_RECIPE = {"batch_size": 32, "clip": 1.0, "epochs": 1.0}
 DRAFTER_RECIPE = {"batch_size": 64, "clip": 1.0, "epochs": 6.0}
 EMBEDDED_EPOCHS = 3.0
 PAPER_BLOCK_SIZE = 8
-# A ternary model is fine-tuned as in the paper. Other starts have all their codes yet to learn.
+# A ternary model is fine-tuned at the paper's rate. Other models must learn their ternary codes, and need higher rates.
 LEARNING_RATES = {"ternary": 2e-5, "float": 5e-4}
-RATES_TIMES_WIDTH = {"random": 0.3, "frozen": 1.2}  # the second is a drafter's
+RATES_TIMES_WIDTH = {"random": 0.3, "frozen": 1.2}  # divided by the hidden size; "frozen" is a drafter's
 # Validating an example costs about a third of training on it, so validation takes 1.3% of a long run.
 TRAINED_PER_VALIDATED, FEWEST_STEPS_BETWEEN = 25, 100
 
@@ -32,11 +32,11 @@ class DrafterSettings(Schema):
 
 
 class ObjectiveSettings(Schema):
-    """The defaults here turn off what `sft` and `mtp` leave out."""
+    """The defaults turn off the features that the `sft` and `mtp` configs do not mention."""
 
     name: str
     kind: str | None = None  # a subclass of `Objective`
-    options: dict[str, Any] = Field(default_factory=dict)  # for that class
+    options: dict[str, Any] = Field(default_factory=dict)  # free-form settings for that subclass
     block_size: BlockSize | None = None
     coverage: float = Field(default=1.0, gt=0, le=8)
     mask_token: str | None = None
@@ -44,7 +44,7 @@ class ObjectiveSettings(Schema):
     hold: NonNegativeFloat = 0.0
     sharpness: float | None = Field(default=None, gt=0, le=100)
     reach: bool = False
-    drafter: DrafterSettings | None = None  # for the frozen model, in place of all the above but `regenerate`
+    drafter: DrafterSettings | None = None  # if set, the model is frozen and only `regenerate` above applies
 
     @property
     def drafts(self) -> bool:
@@ -80,7 +80,7 @@ class TrainerSettings(Schema):
 
 @dataclass(frozen=True)
 class Schedule:
-    """The trainer's settings, with nothing left open."""
+    """The trainer's settings, with every null resolved."""
 
     steps: int
     batch_size: int
@@ -112,7 +112,7 @@ class TrainSettings(Schema):
     new_out: Path
 
     def with_recipe(self) -> Self:
-        """The data, batch size, clipping and epochs that were left open, filled in."""
+        """A copy with the defaults for the data, batch size, gradient clipping and epochs filled in."""
         data, recipe = self.data.model_dump(), dict(USUAL_RECIPE)
         if not data["path"] and self.model.path and self.model.default_data:
             data |= self.model.default_data | {key: data[key] for key in ("name", "limit") if data[key]}
@@ -124,7 +124,7 @@ class TrainSettings(Schema):
         return self.model_copy(update={"data": DataSettings(**data), "trainer": TrainerSettings(**trainer)})
 
     def schedule(self, start: StartKind, hidden_size: int, examples: int, held_out: int) -> Schedule:
-        """The rest, which depends on the starting model and on the data's size."""
+        """Resolves the remaining settings, which depend on the starting model and the amount of data."""
         given = self.with_recipe().trainer
         assert given.epochs and given.batch_size and given.clip
         steps = math.ceil(given.epochs * examples / given.batch_size) if given.max_steps is None else given.max_steps

@@ -26,21 +26,21 @@ from bitmtp.training.runs import RESUME
 from bitmtp.training.settings import PAPER_BLOCK_SIZE, ObjectiveSettings, StartKind
 
 log = logging.getLogger(__name__)
-COMPARED_ROWS = 64  # of each matrix
-SAME_SHARE = 0.99  # of their weights: another device may round a few scales the other way
+COMPARED_ROWS = 64  # of each matrix, to check that saved latents belong to a model
+SAME_SHARE = 0.99  # of those weights must match; another device may round a few scales differently
 
 
 @dataclass(frozen=True)
 class Start:
-    """All about the model under training but its weights, which are read on demand."""
+    """The starting model of a run. Its weights are read on demand."""
 
     architecture: Architecture
     scheme: Quantization
     chat: Chat
     drafting: Drafting | None
-    original: Model | None = None  # before any rounding
+    original: Model | None = None  # as loaded, before any quantisation; None for random weights
     files: ModelFiles | None = None  # the original's folder or GGUF file
-    stored_latent: Callable[[str], Tensor | None] = lambda name: None  # behind a matrix of a ternary original
+    stored_latent: Callable[[str], Tensor | None] = lambda name: None  # a ternary matrix's saved latent, if any
     frozen: bool = False  # only a drafter is trained, and `scheme` is the drafter's
 
     @property
@@ -56,7 +56,7 @@ class Start:
         return block_size_of(self.drafting)
 
     def latents(self, spread: float, device: torch.device) -> Iterator[tuple[str, Tensor]]:
-        """Float weights, a ternary model's own latents, or invented ones. A random start keeps the network's."""
+        """The initial latents: float weights, saved latents, or synthesised ones. Random starts yield none."""
         for name, weight in self.original.weights(device) if self.original else ():
             if not isinstance(weight, PackedMatrix):
                 yield name, weight
@@ -67,7 +67,7 @@ class Start:
                 yield name, torch.cat([invent_latents(slab, self.scheme, spread) for slab in slabs])
 
     def with_latents(self, latents: dict[str, Tensor]) -> Model:
-        """The model that these latents round to."""
+        """The model that results from quantising these latents."""
         origin = self.original.origin if self.original else None
         weights = partial(rounded_weights, latents, self.scheme)
         return Model(self.architecture, self.scheme, self.drafting, self.chat.eos_ids, origin, weights)
@@ -87,14 +87,14 @@ def random_architecture(settings: ModelSettings, objective: ObjectiveSettings) -
         raise BitMTPError(
             f"objective={objective.name} learns from a starting model: name one, or train it with objective=sft"
         )
-    # Its first token ends a turn: see `Chat.learn`.
+    # Token 0 of a learned tokenizer is the end of turn: see `Chat.learn`.
     return Architecture.from_dict(settings.shape | {"bos_token_id": None, "eos_token_id": 0})
 
 
 def from_checkpoint(
     checkpoint: Checkpoint, settings: ModelSettings, objective: ObjectiveSettings, resumed: Quantization | None = None
 ) -> Start:
-    """`resumed` is the quantiser of a run that already has latents of its own."""
+    """`resumed` is the quantiser of a run that is being resumed, which has its own latents."""
     model, chat = checkpoint.model, checkpoint.chat()
     if options := objective.drafter:
         settings.require_agreement(model.quantization)
@@ -110,24 +110,24 @@ def from_checkpoint(
     settings.require_agreement(scheme)
     run_latents = {} if resumed else _latents_of_its_run(checkpoint)
     if not run_latents and model.quantization and scheme.rule == "fitted":
-        scheme = scheme.model_copy(update={"rule": "absmax"})  # the rule for which we can invent latents
+        scheme = scheme.model_copy(update={"rule": "absmax"})  # `invent_latents` cannot invert "fitted"
 
     def stored_latent(name: str) -> Tensor | None:
         if not isinstance(checkpoint.form, Latent):
             return run_latents.get(name)
         latent = checkpoint.shards.read(name)
-        # Weights on the grid are no latents, whatever the user called them: none would ever flip.
+        # Weights that are already ternary are not usable as latents, since no code would ever flip.
         return None if read_grid(_leading_rows(latent, scheme), scheme, RELEASE_NOISE) else latent
 
     drafting, config = _drafting(objective, chat, model.drafting), model.architecture.family_config()
-    if drafting:  # a mask token that the vocabulary had to gain may lie past the embedding
+    if drafting:  # a newly added mask token may need a larger embedding
         config.vocab_size = max(config.vocab_size, drafting.mask_token_id + 1)
     architecture = replace(model.architecture, config=config)
     return Start(architecture, resumed or scheme, chat, drafting, model, checkpoint.files, stored_latent)
 
 
 def _latents_of_its_run(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Those in the resume checkpoint beside a run's model folder, if they round to its very weights."""
+    """The latents in the resume checkpoint beside a run's model folder, if they quantise to that model's weights."""
     folder, scheme = checkpoint.source.path.resolve(), checkpoint.model.quantization
     is_trained = folder.name == MODEL_FOLDER and checkpoint.marker and checkpoint.marker.storage == "grid"
     if not (is_trained and scheme and (progress := read_progress(folder.parent))):

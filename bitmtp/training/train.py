@@ -41,11 +41,11 @@ from bitmtp.training.runs import RESUME, claimed, record_run, unfinished_runs
 from bitmtp.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
-Instantiate = Callable[[dict[str, Any]], object]  # makes an entry of `callbacks`
+Instantiate = Callable[[dict[str, Any]], object]  # builds one entry of the `callbacks` config
 
 
 def train(settings: TrainSettings, set_up_logging: Callable[[], None], instantiate: Instantiate) -> None:
-    """An unfinished run with these settings is resumed."""
+    """Trains a model, resuming an unfinished run with these settings if there is one."""
     settings, device = settings.with_recipe(), pick_device(settings.device)
     if settings.objective.drafter and settings.trainer.strategy == "fsdp":
         raise BitMTPError("a drafter is too small to be worth sharding: use trainer=ddp")
@@ -58,7 +58,7 @@ def train(settings: TrainSettings, set_up_logging: Callable[[], None], instantia
 def build_trainer(
     settings: TrainSettings, prepared: Prepared, strategy: Ranks, loggers: list[Logger], extras: list[Any]
 ) -> Trainer:
-    """`extras` are callbacks, and perhaps a profiler."""
+    """`extras` holds the callbacks and at most one profiler."""
     callbacks = [extra for extra in extras if isinstance(extra, Callback)]
     return Trainer(
         strategy=strategy,
@@ -87,14 +87,14 @@ def build_trainer(
 def _run_on_rank(
     settings: TrainSettings, set_up_logging: Callable[[], None], instantiate: Instantiate, strategy: Ranks
 ) -> None:
-    """The first rank alone speaks and writes."""
+    """Only rank 0 logs and writes files."""
     set_up_logging()
     strategy.join()
     first, device, ranks = strategy.is_global_zero, strategy.root_device, strategy.world_size
     if not first:
         logging.getLogger("bitmtp").setLevel(logging.ERROR)
     if device.type == "cuda":
-        gc.collect()  # a sweep's last job may still hold the card's memory
+        gc.collect()  # a sweep's previous job may still hold GPU memory
     extras = _users_callbacks(settings, instantiate)
     out, new_out, unfinished = strategy.broadcast((settings.out, settings.new_out, first and unfinished_runs(settings)))
     prepared = prepare(settings.model_copy(update={"out": out, "new_out": new_out}), unfinished or [], device, ranks)
@@ -117,7 +117,7 @@ def _run_on_rank(
             record_run(settings, finished=False, **facts)
             config = settings.model_dump(mode="json")
             if run := stack.enter_context(wandb_run(settings.logger, settings.out, "train", config)):
-                run.define_metric("*", step_metric="trainer/global_step")  # Lightning does so only for its own runs
+                run.define_metric("*", step_metric="trainer/global_step")  # Lightning sets this only on runs it creates
                 loggers.append(WandbLogger(experiment=run, save_dir=settings.out))
         card = ModelCard(settings, prepared, summary := Summary())
         checkpointer = Checkpointer(settings, signals, card.write)
@@ -133,18 +133,18 @@ def _run_on_rank(
             facts |= {"steps": trainer.global_step, "start_metrics": summary.first, "metrics": summary.latest}
             record_run(settings, finished=True, **facts)
             if not settings.trainer.keep_latents:
-                (settings.out / RESUME).unlink(missing_ok=True)  # one that a signal left
+                (settings.out / RESUME).unlink(missing_ok=True)  # saved earlier on a signal
             _conclude(settings, prepared, summary, trainer.global_step)
 
 
 def _fit(trainer: Trainer, settings: TrainSettings, prepared: Prepared) -> None:
     device = trainer.strategy.root_device
     plan = make_plan(settings, prepared.start.architecture, device, trainer.world_size)
-    plan = replace(trainer.strategy.broadcast(plan), device=device)  # all ranks must cut a step alike
+    plan = replace(trainer.strategy.broadcast(plan), device=device)  # all ranks must use the same micro-batches
     if plan.compile:
-        torch.compiler.reset()  # a sweep's earlier jobs would use up the compiler's quota of graphs
+        torch.compiler.reset()  # a sweep's earlier jobs would count towards the recompilation limit
         log.info(
-            f"The first step compiles, for a minute or two. A micro-batch has at most {plan.micro_batch_rows:,} rows"
+            f"The first step compiles for a minute or two. A micro-batch has at most {plan.micro_batch_rows:,} tokens"
         )
     module_class = DrafterModule if prepared.start.frozen else QATModule
     module = module_class(settings, prepared.start, prepared.schedule, plan)
@@ -192,4 +192,4 @@ def _conclude(settings: TrainSettings, prepared: Prepared, summary: Summary, ste
     if damage := summary.damage():
         log.warning(damage)
     elif prepared.start.kind == "float" and not prepared.held_out:
-        log.warning("Warning: nothing was held out, so what rounding cost this model is unknown. Set data.validation")
+        log.warning("Warning: nothing was held out, so the loss from quantisation is unknown. Set data.validation")
