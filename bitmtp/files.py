@@ -33,6 +33,20 @@ def user_path(text: str | Path) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
+def job_order(path: Path) -> list[tuple[int, str]]:
+    """A sort key that puts job 2 before job 10."""
+    return [(len(part), part) for part in path.parts]
+
+
+def folders_with(roots: Iterable[Path], *names: str) -> list[Path]:
+    """Each folder at any depth that holds one of these files, once."""
+    found: dict[Path, Path] = {}
+    for root in roots:
+        for folder in sorted((path.parent for name in names for path in root.rglob(name)), key=job_order):
+            found.setdefault(folder.resolve(), folder)
+    return list(found.values())
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())

@@ -1,17 +1,19 @@
 """`bitmtp-eval`, or `python eval.py`."""
 
+import sys
 from typing import Any
 
 from bitmtp.cli.command import run_command
 from bitmtp.cli.models import choose_model, load_engine, open_checkpoint
-from bitmtp.cli.sweeps import current_sweep
+from bitmtp.cli.sweeps import MODEL_PATH, current_sweep, holds_runs
 from bitmtp.errors import AlreadyDone, BitMTPError
 from bitmtp.evaluation.results import RESULTS, check_out, check_still_current, claimed
 from bitmtp.evaluation.sandbox import NoSandbox
 from bitmtp.evaluation.settings import EvalSettings
 from bitmtp.evaluation.task import build_task
-from bitmtp.files import require_writable
+from bitmtp.files import require_writable, user_path
 from bitmtp.tracking import wandb_run
+from bitmtp.training.runs import training_of
 
 
 def run(settings: EvalSettings) -> None:
@@ -47,6 +49,12 @@ def run(settings: EvalSettings) -> None:
         print(f"{answerer.cut_prompts} of {len(items)} prompts are cut to {task.cut_prompts_to} tokens")
 
     conditions = inputs | describe_run(checkpoint, answerer, settings)
+    conditions |= {
+        "model_hash": checkpoint.source.content_hash(),  # as a run that starts from this model records it
+        "training": training_of(checkpoint.source.path),
+        "has_drafter": checkpoint.model.drafter is not None,
+        "seed": settings.seed,
+    }
     with claimed(out, conditions), wandb_run(settings.logger, out, "eval", conditions) as tracker:
         try:
             generate(answerer, out)
@@ -68,4 +76,7 @@ def _figures(results: dict[str, Any], conditions: dict[str, Any]) -> dict[str, A
 
 
 def main() -> None:
+    paths = [argument.removeprefix(MODEL_PATH) for argument in sys.argv if argument.startswith(MODEL_PATH)]
+    if any(path and holds_runs(user_path(path)) for path in paths):
+        sys.argv.append("--multirun")
     run_command("eval", EvalSettings, run)

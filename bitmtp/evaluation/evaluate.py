@@ -15,6 +15,7 @@ from bitmtp.evaluation.results import (
     installed_versions,
     is_lossy,
     is_outdated,
+    metric_name,
     read_record,
     read_samples,
     why_partial,
@@ -69,7 +70,9 @@ def score(task: Task, items: list[Item], folder: Path) -> dict[str, Any]:
 
 def summary(results: dict[str, Any], folder: Path) -> str:
     lossy = " (lossy)" if is_lossy(results) else ""
-    line = f"{results['task']}, {results['decode']}{lossy}: score {results['score']:.1f} on {results['n']} items"
+    metric, value = metric_name(results), results["score"]
+    scored = f"{metric} {value:.4g}" if metric else f"score {value:.1f}"
+    line = f"{results['task']}, {results['decode']}{lossy}: {scored} on {results['n']} items"
     if partial := why_partial(results):
         line += f" (partial: {partial})"
     if results.get("lenient_score") is not None:

@@ -11,10 +11,19 @@ from typing import Any
 from bitmtp.errors import AlreadyDone, BitMTPError
 from bitmtp.evaluation.published import SIZES
 from bitmtp.evaluation.task import Sample
-from bitmtp.files import check_version, differing_keys, locked, read_json, require_unused, staged, write_json
+from bitmtp.files import (
+    check_version,
+    differing_keys,
+    folders_with,
+    locked,
+    read_json,
+    require_unused,
+    staged,
+    write_json,
+)
 from bitmtp.models.messages import RENDERING_VERSION
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # Raise these when the same item gets another prompt, or the same reply another mark. Reports keep versions apart.
 PROMPT_VERSION, SCORING_VERSION = RENDERING_VERSION, 2
 CONDITIONS, SAMPLES, RESULTS = "evaluation.json", "samples.jsonl", "results.json"
@@ -28,6 +37,9 @@ VERSION_1_LACKS = {
     **dict.fromkeys(["revision", "weights_hash", "stage", "shape", "data_hash", "limit"]),
 }
 VERSION_2_LACKS: dict[str, Any] = {"prompt_version": 1, "config_hash": None, "thinking": None, "altered_files": []}
+VERSION_3_LACKS = dict.fromkeys(["model_hash", "training", "has_drafter", "seed"])
+# These describe an evaluation for reports. Other keys hold all that decides its samples, so a resumed one may differ.
+DESCRIPTIVE = {"requested", *VERSION_3_LACKS}
 
 
 def check_out(folder: Path) -> None:
@@ -50,7 +62,7 @@ def claimed(folder: Path, conditions: dict[str, Any]) -> Iterator[None]:
     conditions = {"format_version": FORMAT_VERSION, **conditions}
     with locked(folder):
         if read_samples(folder):
-            what_ran = {key: value for key, value in conditions.items() if key != "requested"}
+            what_ran = {key: value for key, value in conditions.items() if key not in DESCRIPTIVE}
             _require_same(folder, read_record(folder / CONDITIONS), what_ran)
         write_json(folder / CONDITIONS, conditions)
         yield
@@ -76,7 +88,9 @@ def read_record(path: Path) -> dict[str, Any]:
         record = VERSION_1_LACKS | record | {"format_version": 2}
     if record.get("format_version") == 2:
         counted = {"samples": record.get("n")} | ({"scoring_version": 1} if "score" in record else {})
-        record = VERSION_2_LACKS | counted | record | {"format_version": FORMAT_VERSION}
+        record = VERSION_2_LACKS | counted | record | {"format_version": 3}
+    if record.get("format_version") == 3:
+        record = VERSION_3_LACKS | record | {"format_version": FORMAT_VERSION}
     check_version(record, FORMAT_VERSION, path)
     if "mode" in record:
         record["mode"] = {"source": "masks"} | record["mode"]  # before 0.6, drafts had no other
@@ -89,6 +103,16 @@ def is_lossy(record: dict[str, Any]) -> bool:
 
 def is_outdated(record: dict[str, Any]) -> bool:
     return record["prompt_version"] < PROMPT_VERSION or record.get("scoring_version", SCORING_VERSION) < SCORING_VERSION
+
+
+def metric_name(record: dict[str, Any]) -> str | None:
+    """What its score measures, if that is not a percentage."""
+    if record.get("percent", True):
+        return None
+    metrics = record.get("metrics", {})
+    # Format 2 and tasks of one's own do not name it, but list it among their metrics.
+    listed = (key for key, value in metrics.get(record["task"], metrics).items() if value == record["score"])
+    return record.get("resolved", {}).get("metric") or next(listed, "raw score").partition(",")[0]
 
 
 def why_partial(record: dict[str, Any]) -> str:
@@ -130,7 +154,6 @@ def append_samples(folder: Path, samples: Iterable[Sample]) -> None:
 
 def find_evaluations(folder: Path) -> list[Path]:
     """Finished or not, at any depth."""
-    found = {path.parent for name in (CONDITIONS, RESULTS) for path in folder.rglob(name)}
-    if not found:
-        raise BitMTPError(f"{folder} holds no evaluation")
-    return sorted(found, key=lambda path: [(len(part), part) for part in path.parts])  # job 2 before job 10
+    if found := folders_with([folder], CONDITIONS, RESULTS):
+        return found
+    raise BitMTPError(f"{folder} holds no evaluation")

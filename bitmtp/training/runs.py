@@ -1,5 +1,6 @@
 """A training run's folder, and its record in run.json. Light to import, since other commands look runs up."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Iterator
@@ -67,15 +68,20 @@ def unfinished_runs(settings: TrainSettings) -> list[UnfinishedRun]:
     return runs
 
 
+def read_run(folder: Path) -> dict[str, Any]:
+    record = read_json(folder / RECORD)
+    if record.get("format_version") not in (1, 2):
+        check_version(record, FORMAT_VERSION, folder / RECORD)
+    return record
+
+
 def check_out(folder: Path, settings: TrainSettings) -> UnfinishedRun | None:
     """The folder must be unused, or hold a run with these settings that is unfinished and not under way."""
     path = folder / RECORD
     if not path.is_file():
         require_unused(folder, RECORD)
         return None
-    record = read_json(path)
-    if record.get("format_version") not in (1, 2):
-        check_version(record, FORMAT_VERSION, path)
+    record = read_run(folder)
     try:
         held, wanted = _deciding(_stored_settings(record, settings)), _deciding(settings)
         inputs = Inputs(**{key: record[key] for key in Inputs.model_fields if key in record})
@@ -118,9 +124,45 @@ def record_run(settings: TrainSettings, finished: bool, **facts: Any) -> None:
 def newest_finished_model() -> Path | None:
     runs = os.fsdecode(FINISHED_RUNS.read_bytes()).splitlines() if FINISHED_RUNS.exists() else []
     for run in map(Path, reversed(runs)):  # some may have been deleted or begun anew since
-        if (run / RECORD).is_file() and read_json(run / RECORD)["finished"]:
+        if is_finished(run):
             return run / MODEL_FOLDER
     return None
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / RECORD).is_file() and bool(read_json(folder / RECORD).get("finished"))
+
+
+def training_of(model_folder: Path) -> dict[str, Any] | None:
+    """`describe_training` of the run that holds this model. A model opens even where that record does not."""
+    folder = model_folder.resolve()
+    with suppress(BitMTPError, KeyError):
+        if folder.name in (MODEL_FOLDER, BEST_FOLDER):
+            return describe_training(read_run(folder.parent)) | {"best": folder.name == BEST_FOLDER}
+    return None
+
+
+def describe_training(record: dict[str, Any]) -> dict[str, Any]:
+    """What reports need of a run's record to name its model, pool its seeds and find its starting model."""
+    stored = record["settings"]
+    settings = dict(_flattened({group: stored.get(group, {}) for group in (*DECIDING, "callbacks")}))
+    settings["trainer.learning_rate"] = record["learning_rate"]  # what a null stood for
+    for key, value in settings.items():
+        # Results get shared, and text for a user's own class may be an API key.
+        if key.startswith(("callbacks.", "objective.options.")) and not isinstance(value, int | float | None):
+            settings[key] = f"#{hashlib.sha256(str(value).encode()).hexdigest()[:6]}"
+    return {
+        "finished": record["finished"],
+        "seed": stored["seed"],
+        "start_hash": record.get("model_hash"),
+        "data_version": record.get("data_version"),
+        "settings": {key: value for key, value in settings.items() if not key.startswith("model.default_")},
+    }
+
+
+def _flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        yield from _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
 def _stored_settings(record: dict[str, Any], command: TrainSettings) -> TrainSettings:

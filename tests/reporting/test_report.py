@@ -272,6 +272,6 @@ def test_results_of_format_1_are_read_unchanged(report, command):
 
 
 def test_results_from_the_future_are_refused(report):
-    evaluation(format_version=4)
+    evaluation(format_version=5)
     with pytest.raises(SystemExit, match="upgrade BitMTP"):
         report()
