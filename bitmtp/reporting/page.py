@@ -1,5 +1,6 @@
 """The report as one HTML page, which loads nothing else."""
 
+import re
 from base64 import b64encode
 from collections.abc import Iterator
 from itertools import groupby
@@ -9,23 +10,27 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bitmtp.evaluation.task import Sample
-from bitmtp.reporting.comparison import Comparison
-from bitmtp.reporting.tables import PAPER, main_table, notes, shown_tables
+from bitmtp.reporting.comparison import Line
+from bitmtp.reporting.names import grouped
+from bitmtp.reporting.report import Report
+from bitmtp.reporting.tables import PAPER
 
-SHOWN_ITEMS = 2  # of each task
+# A number, and the spread, interval or count that the page sets under it to save width.
+FIGURE = re.compile(
+    r"(?P<value>-|-?[\d.,]+(?:e[+-]\d+)?[x%]?|\d+/\d+)(?P<spread> ± \S+)?(?P<mark> †)?(?P<more> \([^()]*\))?"
+)
 
 
-def render(comparison: Comparison, plots: dict[str, str]) -> str:
+def render(report: Report, plots: dict[str, str]) -> str:
     """`plots` are SVG, by title."""
     environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
+    columns = dict.fromkeys(column for line in report.shown for column in line.cells)
     return environment.get_template("page.html").render(
-        title=comparison.title,
-        main=main_table(comparison),
-        tables=shown_tables(comparison),
-        notes=notes(comparison),
+        report=report,
         paper=PAPER,
+        figure_in=FIGURE.fullmatch,
         plots={title: _data_url(svg) for title, svg in plots.items()},
-        examples={column: found for column in comparison.columns if (found := list(_examples(comparison, column)))},
+        examples={column: found for column in columns if (found := list(_examples(report.shown, column)))},
     )
 
 
@@ -42,22 +47,16 @@ def spans(sample: Sample) -> list[tuple[str, str]]:
     return [(kind, "".join(piece for _, piece in run)) for kind, run in runs]
 
 
-def _examples(comparison: Comparison, column: str) -> Iterator[dict[str, Any]]:
-    rows = [line.row for line in comparison.lines if column in line.row.evaluations]
-    several = len({row.model for row in rows}) > 1
-    for index in range(SHOWN_ITEMS):
-        replies = [
-            (row.name if several else row.mode, sample)
-            for row in rows
-            for sample in row.evaluations[column].samples[:SHOWN_ITEMS]
-            if sample["index"] == index and "text" in sample
-        ]
-        if replies:
-            prompt = replies[0][1]["prompt"]
-            yield {
-                "prompt": prompt if isinstance(prompt, str) else prompt[-1]["content"],
-                "replies": [(name, sample, spans(sample)) for name, sample in replies],
-            }
+def _examples(lines: list[Line], column: str) -> Iterator[dict[str, Any]]:
+    """A row shows the replies of one of its seeds."""
+    several, replies = len({line.row.model for line in lines}) > 1, []
+    for line in lines:
+        samples = next((row.evaluations[column].shown for row in line.rows if column in row.evaluations), [])
+        replies += [(line.row.name if several else line.row.mode, sample, spans(sample)) for sample in samples]
+    for _, found in sorted(grouped(replies, lambda reply: reply[1]["index"]).items()):
+        first = found[0][1]
+        prompt = first["prompt"] if isinstance(first["prompt"], str) else first["prompt"][-1]["content"]
+        yield {"prompt": prompt, "reference": first.get("reference"), "replies": found}
 
 
 def _data_url(svg: str) -> str:

@@ -2,17 +2,19 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from os.path import commonprefix
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from bitmtp.errors import BitMTPError
 from bitmtp.evaluation.results import (
     CONDITIONS,
     RESULTS,
     SCORING_VERSION,
-    find_evaluations,
     is_lossy,
     read_record,
     read_samples,
@@ -20,31 +22,48 @@ from bitmtp.evaluation.results import (
 )
 from bitmtp.evaluation.speed import count_capped, measure_speed
 from bitmtp.evaluation.task import Sample
+from bitmtp.reporting.names import Trained, bracketed, differences, grouped, name_runs, short_path
+from bitmtp.training.runs import BEST_FOLDER, MODEL_FOLDER
 
 Record = dict[str, Any]
 STAGES = {"original": "original", "sft": "SFT"}
+SHOWN_ITEMS = 2  # of each task, in the page
+
+
+class Reply(NamedTuple):
+    token_ids: np.ndarray
+    decoded: int
+    seconds: float
 
 
 class Evaluation(NamedTuple):
+    """A large sweep's samples would not fit in memory whole, so only what the report needs is kept."""
+
     record: Record  # its results, or as much of them as an unfinished run has
-    samples: list[Sample]
+    done: int  # samples
+    replies: dict[int, Reply]  # by item
+    shown: list[Sample]
 
     @property
     def complete(self) -> bool:
-        return len(self.samples) == self.record["samples"]
+        return self.done == self.record["samples"]
 
     @property
     def partial(self) -> str:
         """Why this is not the whole task, if it is not."""
         if not self.complete:
-            return f"unfinished, {len(self.samples)} of {self.record['samples']} items"
+            return f"unfinished, {self.done} of {self.record['samples']} items"
         return why_partial(self.record) if "score" in self.record else "not scored yet"
 
 
 @dataclass(eq=False)
 class Row:
-    model: str
+    """One seed of a row of the table."""
+
+    run: str  # the model's name in the training table and in plots
+    model: str  # that, with its stage
     mode: str
+    seeds: tuple[int | None, int]  # of training, and of the evaluation
     record: Record  # of any of its evaluations
     evaluations: dict[str, Evaluation] = field(default_factory=dict)  # by column
 
@@ -53,57 +72,101 @@ class Row:
         return f"{self.model}: {self.mode}"
 
 
-def read_sweep(folder: Path) -> tuple[list[Row], list[str]]:
-    """Its rows and columns. Labels name whatever differs, so that unlike things never share a cell."""
-    evaluations = [_read(path) for path in find_evaluations(folder)]
-    records = [evaluation.record for evaluation in evaluations]
-    models = _labelled(records, _model_name, _model_details)
-    modes = _labelled(records, _mode_name, lambda r: r["mode"])
-    setups = _labelled(records, lambda r: "", _setup)
-    versions = _labelled(records, lambda r: "", _versions)  # across tasks too, since a mean takes them together
-    tasks = _labelled(records, lambda r: r["task"], _protocol)
-    columns = [task + version for task, version in zip(tasks, versions, strict=True)]
-    rows: dict[tuple[str, str], Row] = {}
-    repeats = Counter[tuple[str, ...]]()
-    for evaluation, model, mode, setup, column in zip(evaluations, models, modes, setups, columns, strict=True):
-        repeats[model, mode, setup, column] += 1
-        count = repeats[model, mode, setup, column]
-        label = mode + setup + (f", run {count}" if count > 1 else "")
-        rows.setdefault((model, label), Row(model, label, evaluation.record)).evaluations[column] = evaluation
-    stage_order = {"original": 0, "sft": 1}
-    ordered = sorted(rows.values(), key=lambda row: (stage_order.get(row.record["stage"], 2), models.index(row.model)))
-    return ordered, list(dict.fromkeys(columns))
-
-
-def failed_jobs(folder: Path) -> dict[str, str]:
-    """The cause for each job of a sweep that failed and has no results since."""
-    notes = [note for note in sorted(folder.rglob("[0-9]*.failed")) if not (note.with_suffix("") / RESULTS).exists()]
-    return {str(note.relative_to(folder).with_suffix("")): note.read_text("utf-8").strip() for note in notes}
-
-
-def _read(folder: Path) -> Evaluation:
+def read_evaluation(folder: Path) -> Evaluation:
     samples = read_samples(folder)
     try:
         if (folder / RESULTS).is_file():
             record = read_record(folder / RESULTS)
         else:
             record = read_record(folder / CONDITIONS) | measure_speed(samples)
-        for describe in (_model_name, _model_details, _mode_name, _setup, _protocol, _versions, why_partial):
+        for describe in (_stage, _weights, _mode_name, _setup, _protocol, _versions, _seeds, why_partial):
             describe(record)  # fails here, by its folder
+        replies = {
+            sample["index"]: Reply(np.array(sample["token_ids"], np.int32), sample["decoded"], sample["decode_seconds"])
+            for sample in samples
+            if "decoded" in sample
+        }
     except (KeyError, TypeError) as error:
         raise BitMTPError(f"the evaluation in {folder} is damaged: it lacks {error}") from error
-    return Evaluation({"capped": count_capped(samples)} | record, samples)
+    shown = [sample for sample in samples[:SHOWN_ITEMS] if sample["index"] < SHOWN_ITEMS and "text" in sample]
+    return Evaluation({"capped": count_capped(samples)} | record, len(samples), replies, shown)
 
 
-def _model_name(record: Record) -> str:
-    stage = f"D{record['drafting']['block_size']}" if record["drafting"] else STAGES.get(record["stage"])
-    name = "/".join(record["model"].removesuffix("/").removesuffix("/model").split("/")[-2:])
-    return f"{name} ({stage})" if stage else name
+def name_models(runs: list[Trained], evaluations: list[Evaluation]) -> tuple[list[str], list[str]]:
+    """A name for each training run, and for each evaluation's model. An evaluated run has the same name in both."""
+    known, everything = grouped(range(len(runs)), lambda at: _identity(runs[at])), list(runs)
+    elsewhere: dict[tuple[str, str], int] = {}
+
+    def position(record: Record) -> int:
+        path = PurePath(record["model"])
+        run = Trained(path.parent if path.name in (MODEL_FOLDER, BEST_FOLDER) else path, record["training"])
+        if alike := known.get(_identity(run)):
+            ending = str(run.folder)[::-1]
+            return max(alike, key=lambda at: len(commonprefix([ending, str(runs[at].folder)[::-1]])))
+        if (key := (_identity(run), short_path(run.folder))) not in elsewhere:
+            elsewhere[key] = len(everything)
+            everything.append(run)
+        return elsewhere[key]
+
+    records = [evaluation.record for evaluation in evaluations]
+    positions = [position(record) if record["training"] else None for record in records]
+    names = name_runs(everything)
+    models = [
+        short_path(record["model"]) if at is None else names[at] + _checkpoint(record["training"])
+        for record, at in zip(records, positions, strict=True)
+    ]
+    return [names[at] for at in range(len(runs))], models
 
 
-def _model_details(record: Record) -> Record:
-    weights = _short(record["weights_hash"]) or record["model"]
-    return {"weights": weights, "config": _short(record["config_hash"]), "thinking": record["thinking"]}
+def arrange(evaluations: list[Evaluation], names: list[str]) -> tuple[list[Row], list[str]]:
+    """Rows and columns. Labels name whatever differs, so that unlike things never share a cell."""
+    records = [evaluation.record for evaluation in evaluations]
+
+    def labels(details: Callable[[Record], Record], groups: Sequence[Hashable] = ()) -> list[str]:
+        return list(map(bracketed, differences(list(map(details, records)), groups or [""] * len(records))))
+
+    weights = labels(_weights, [(name, _seeds(record)[0]) for name, record in zip(names, records, strict=True)])
+    thinking = labels(lambda record: {"thinking": record["thinking"]}, names)
+    modes, setups = labels(lambda record: record["mode"], list(map(_mode_name, records))), labels(_setup)
+    protocols = labels(_protocol, [record["task"] for record in records])
+    versions = labels(_versions)  # across tasks too, since a mean takes them together
+    rows: dict[tuple[object, ...], Row] = {}
+    repeats = Counter[tuple[object, ...]]()
+    columns = []
+    for at, record in enumerate(records):
+        run, mode = names[at] + weights[at] + thinking[at], _mode_name(record) + modes[at] + setups[at]
+        model, seeds = run + _stage(record), _seeds(record)
+        columns.append(column := record["task"] + protocols[at] + versions[at])
+        repeats[model, mode, seeds, column] += 1
+        mode += f", run {count}" if (count := repeats[model, mode, seeds, column]) > 1 else ""
+        row = rows.setdefault((model, mode, seeds), Row(run, model, mode, seeds, record))
+        row.evaluations[column] = evaluations[at]
+    return list(rows.values()), list(dict.fromkeys(columns))
+
+
+def _identity(run: Trained) -> str:
+    """Commands may have reached a run by different paths, or on different machines."""
+    facts = {key: value for key, value in run.training.items() if key not in ("finished", "best")}
+    return json.dumps([run.folder.name, facts], sort_keys=True)
+
+
+def _checkpoint(training: Record) -> str:
+    return ", best checkpoint" * training["best"] + ", unfinished" * (not training["finished"])
+
+
+def _stage(record: Record) -> str:
+    if record["drafting"]:
+        return f" (D{record['drafting']['block_size']}{', drafter' * bool(record['has_drafter'])})"
+    stage = "drafter" if record["has_drafter"] else STAGES.get(record["stage"])
+    return f" ({stage})" if stage else ""
+
+
+def _weights(record: Record) -> Record:
+    return {"weights": _short(record["weights_hash"]) or record["model"], "config": _short(record["config_hash"])}
+
+
+def _seeds(record: Record) -> tuple[int | None, int]:
+    return (record["training"] or {}).get("seed"), (record["sampling"] or {}).get("seed", record["seed"]) or 0
 
 
 def _mode_name(record: Record) -> str:
@@ -116,7 +179,8 @@ def _setup(record: Record) -> Record:
 
 
 def _protocol(record: Record) -> Record:
-    return record["protocol"] | (record["sampling"] or {}) | {"n": record["n"], "data": _short(record["data_hash"])}
+    sampling = {key: value for key, value in (record["sampling"] or {}).items() if key != "seed"}
+    return record["protocol"] | sampling | {"n": record["n"], "data": _short(record["data_hash"])}
 
 
 def _versions(record: Record) -> Record:
@@ -125,27 +189,3 @@ def _versions(record: Record) -> Record:
 
 def _short(digest: str | None) -> str | None:
     return digest and digest[:6]
-
-
-def _labelled(records: list[Record], name: Callable[[Record], str], details: Callable[[Record], Record]) -> list[str]:
-    """Each record's name, with the details that differ among those of that name: `fused [rows=32]`."""
-    alike: dict[str, list[Record]] = {}
-    for record in records:
-        alike.setdefault(name(record), []).append(details(record))
-    differing = {label: list(_differing(group)) for label, group in alike.items()}
-    labels = []
-    for record in records:
-        shown = ", ".join(
-            f"{key}={value}" for key in differing[name(record)] if (value := details(record).get(key)) is not None
-        )
-        labels.append(f"{name(record)} [{shown}]" if shown else name(record))
-    return labels
-
-
-def _differing(group: list[Record]) -> Iterable[str]:
-    keys = dict.fromkeys(key for details in group for key in details)
-    differing = [key for key in keys if len({json.dumps(details.get(key)) for details in group}) > 1]
-    # A hash says nothing to a reader, so it shows only where nothing else tells two apart.
-    plain = [key for key in differing if key not in ("data", "config")]
-    told_apart = {json.dumps([details.get(key) for key in plain]) for details in group}
-    return plain if len(told_apart) == len({json.dumps(details, sort_keys=True) for details in group}) else differing

@@ -1,6 +1,5 @@
 """Reports on made-up evaluations, whose right figures are plain to see."""
 
-import csv
 import json
 import shutil
 from html.parser import HTMLParser
@@ -11,52 +10,14 @@ import pytest
 from scipy.stats import beta
 
 from bitmtp.engine.modes import MODES
-from bitmtp.engine.runtime import Runtime
-from bitmtp.evaluation.results import PROMPT_VERSION, write_samples
 from bitmtp.evaluation.speed import loops, measure_speed
 from bitmtp.files import write_json
 from bitmtp.reporting.estimates import mean, rate, share
 from bitmtp.reporting.page import spans
 from bitmtp.reporting.paper import MAIN_TABLE, TASKS
-from bitmtp.reporting.sweep import read_sweep
+from bitmtp.reporting.sweep import read_evaluation
 from tests.helpers import files_under
-
-
-def sample(index, speed, text="a"):
-    timing = {"decode_seconds": 4 / speed, "prefill_seconds": 0.1, "first_token_seconds": 0.2}
-    tokens = {"token_ids": [1, 2, 3, len(text)], "decoded": 4, "passes": 2, "commits": [[0, 0, 1], [3, 1, 0]]}
-    return {"index": index, "prompt": text, "text": f"bcd{text}", "pieces": [*"bcd", text], **tokens, **timing}
-
-
-def evaluation(decode="ar", speed=100, score=50.0, task="one", model="m", done=4, text="a", first=None, **changes):
-    folder = Path("sweep", str(len(list(Path("sweep").glob("*")))))
-    samples = [sample(index, speed, text if index == 0 else "a") for index in range(done)]
-    samples = [one | (first or {}) if one["index"] == 0 else one for one in samples]
-    stage = changes.get("stage", "mtp")
-    conditions = {
-        "format_version": 3, "task": task, "decode": decode, "mode": MODES[decode].model_dump(), "n": 4, "limit": None,
-        "model": model, "weights_hash": "abc", "stage": stage, "shape": "s", "quantization": None, "sampling": None,
-        "drafting": {"block_size": 8} if stage == "mtp" else None, "protocol": {"shots": 0}, "data_hash": "d",
-        "hardware": "H100", "dtype": "bfloat16", "batch_size": 1, "runtime": Runtime().model_dump(),
-        "prompt_version": PROMPT_VERSION, "config_hash": "c", "altered_files": [], "samples": changes.get("n", 4),
-        "thinking": None,
-    } | changes  # fmt: skip
-    write_json(folder / "evaluation.json", conditions)
-    write_samples(folder, samples)
-    if done == conditions["n"]:
-        write_json(folder / "results.json", conditions | {"score": score, "percent": True} | measure_speed(samples))
-
-
-@pytest.fixture
-def report(command):
-    """What it printed, and the rows of its CSV."""
-
-    def run(*options):
-        printed = command("report", "sweep", *(options or ["--no-wandb"]))
-        with Path("sweep/report/table.csv").open() as file:
-            return printed, list(csv.DictReader(file))
-
-    return run
+from tests.reporting.made_up import evaluation, sample
 
 
 def test_the_table_shows_each_stage_and_divides_by_the_sft_model(report):
@@ -124,8 +85,7 @@ def test_partial_runs_are_marked_and_repeats_kept_apart(report):
 )
 def test_only_the_published_task_counts_as_whole(changes, partial):
     evaluation(task="humaneval_plus", **{"n": 164, "done": 164} | changes)
-    [row], _ = read_sweep(Path("sweep"))
-    assert row.evaluations["humaneval_plus"].partial == partial
+    assert read_evaluation(Path("sweep/0")).partial == partial
 
 
 def test_a_report_shows_cut_replies_lenient_scores_and_failed_jobs(report):
