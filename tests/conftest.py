@@ -2,13 +2,16 @@ import gc
 import os
 import signal
 import sys
+from contextlib import chdir
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 if not torch.cuda.is_available():
@@ -36,6 +39,19 @@ def quick_garbage_collection(monkeypatch):
     gc.freeze()
     for name in ("freeze", "unfreeze"):
         monkeypatch.setattr(gc, name, lambda: None)
+
+
+def pytest_configure():
+    if "TRITON_INTERPRET" in os.environ and find_spec("triton"):
+        from tests import interpreter
+
+        interpreter.patch_the_language_once_a_launch()
+        interpreter.skip_unused_overflow_checks()
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test goes first. Meanwhile another worker trains `run` and compiles the Numba kernels."""
+    items.sort(key=lambda item: "the_quick_start" not in item.name)
 
 
 def pytest_unconfigure():
@@ -87,28 +103,38 @@ def sandbox():
 
 
 @pytest.fixture(scope="session")
-def run(tmp_path_factory):
-    """A short run of the default recipe: fluent, with drafts that are right only some of the time."""
+def train_once(tmp_path_factory):
+    """The first xdist worker to ask for a run trains it, and the others share it."""
     from tests.helpers import train
 
-    folder = tmp_path_factory.mktemp("trained")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        return train(
-            f"out={folder / 'run'}", "trainer.max_steps=200", "trainer.batch_size=16", "trainer.validate_every=150"
-        )
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def trained(name, *overrides):
+        folder = shared / name
+        folder.mkdir(exist_ok=True)
+        with FileLock(folder / "lock"), chdir(folder):
+            if not (folder / "done").exists():
+                train(*overrides, f"out={folder / 'run'}")
+                (folder / "done").touch()
+        return folder / "run"
+
+    return trained
 
 
 @pytest.fixture(scope="session")
-def drafter_run(run, tmp_path_factory):
-    """A drafter for that model, which is right only some of the time."""
-    from tests.helpers import DRAFTER, train
+def run(train_once):
+    """A short run of the default recipe: fluent, with drafts that are right only some of the time."""
+    return train_once("trained", "trainer.max_steps=200", "trainer.batch_size=16", "trainer.validate_every=150")
 
-    folder = tmp_path_factory.mktemp("drafter")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        options = "data.limit=80", "data.validation=0.1", "trainer.max_steps=40", "trainer.batch_size=6"
-        return train(f"model.path={run}", *DRAFTER, *options, f"out={folder / 'run'}")
+
+@pytest.fixture(scope="session")
+def drafter_run(run, train_once):
+    """A drafter for that model, which is right only some of the time."""
+    from tests.helpers import DRAFTER
+
+    options = "data.limit=80", "data.validation=0.1", "trainer.max_steps=40", "trainer.batch_size=6"
+    return train_once("drafter", f"model.path={run}", *DRAFTER, *options)
 
 
 @pytest.fixture(scope="session")
