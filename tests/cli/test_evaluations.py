@@ -72,7 +72,8 @@ def test_a_killed_run_resumes_without_redoing_or_repeating_any_item(command, eva
 
 def test_a_run_does_not_resume_on_other_weights(command):
     for steps in (1, 2):
-        shutil.copytree(train(f"trainer.max_steps={steps}", f"out=run{steps}") / "model", f"model{steps}")
+        run = train(f"trainer.max_steps={steps}", "data.limit=40", f"out=run{steps}")
+        shutil.copytree(run / "model", f"model{steps}")
     options = ["model.path=model1", "limit=1", "max_new_tokens=2", "score=false", "logger=csv", "out=e"]
     command("evaluate", *options)
     shutil.copytree("model2", "model1", dirs_exist_ok=True)
@@ -218,13 +219,13 @@ def test_each_job_has_its_own_offline_run_with_its_true_status(command, run, mon
 
 
 def test_a_sweep_run_again_keeps_its_model_and_does_only_what_is_left(command):
-    command("train", "-m", "objective=sft,mtp", "trainer.max_steps=1", "out=training")
+    command("train", "-m", "objective=sft,mtp", "trainer.max_steps=1", "data.limit=40", "out=training")
     assert wandb_runs("training") == ["training/0", "training/1"]
     sweep = ["-m", "decode=ar,spec", "limit=1", "max_new_tokens=2", "logger=csv", "out=sweep"]
     command("evaluate", *sweep)
     first = files_under("sweep/0")
     shutil.rmtree("sweep/1")
-    train("trainer.max_steps=1", "out=newer")
+    train("trainer.max_steps=1", "data.limit=40", "out=newer")
     assert "Job 0 had already finished" in command("evaluate", *sweep)
     assert files_under("sweep/0") == first and results("sweep/1")["model"].endswith("training/1/model")
     with pytest.raises(SystemExit, match="another sweep"):

@@ -100,7 +100,7 @@ def test_real_text_trains_on_nothing_like_a_test_item_and_runs_the_five_tasks(co
 
 
 def test_the_block_sizes(command):
-    options = {"TRAIN": "trainer.max_steps=1 logger=csv"}
+    options = {"TRAIN": "trainer.max_steps=1 data.limit=40 logger=csv"}
     command(*commands_of("block_size", *SMALL, **options)[0])
     rows = reported_rows(command, commands_of("block_size", *SMALL, **options)[1:])
     assert [row["model"].rpartition(" ")[2] for row in rows[::4]] == ["(D2)", "(D4)", "(D8)", "(D16)"]

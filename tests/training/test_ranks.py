@@ -1,5 +1,7 @@
 """Two CPU ranks, started by us, by torchrun as two nodes, and as Slurm would start them."""
 
+from functools import partial
+from multiprocessing import set_forkserver_preload
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,7 @@ import torch
 from bitmtp import BitMTPError
 from bitmtp.files import read_json
 from bitmtp.training.checkpoints import read_progress
-from bitmtp.training.launch import _cluster
+from bitmtp.training.launch import _cluster, start_processes
 from tests.helpers import relative_error, train, write_records
 from tests.training.hooks import Signal, adding
 from tests.training.processes import free_port, kill_at_a_checkpoint, same_weights, start, was_resumed
@@ -30,8 +32,15 @@ def one_thread_each(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # whoever starts them: the count decides the order of sums
 
 
+@pytest.fixture
+def forked_ranks(monkeypatch):
+    """Spares each rank that we start its imports. The job still reaches it as a pickle."""
+    set_forkserver_preload(["bitmtp.cli.train", "bitmtp.training.train"])
+    monkeypatch.setattr("bitmtp.training.launch.start_processes", partial(start_processes, start_method="forkserver"))
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_ranks_find_one_processs_gradients_and_survive_a_kill(run, strategy):
+def test_two_ranks_find_one_processs_gradients_and_survive_a_kill(run, strategy, forked_ranks):
     # Five examples in micro-batches of one: the ranks' shares are uneven, and one rank idles once a step.
     common = (
         f"model.path={run}", f"data.path={write_records()}", "objective=distill", "objective.regenerate=60",
@@ -76,7 +85,7 @@ def test_srun_starts_ranks_and_sbatch_alone_does_not(monkeypatch):
         train()
 
 
-def test_a_ranks_complaint_reaches_the_user_as_it_is():
+def test_a_ranks_complaint_reaches_the_user_as_it_is(forked_ranks):
     with pytest.raises(BitMTPError, match=r"^the loss or its gradient is not finite after step 1\."):
         train(f"data.path={write_records()}", "device=cpu", "trainer=fsdp", "trainer.devices=2", "trainer.max_steps=3",
               "trainer.learning_rate=1e30", "out=run")  # fmt: skip
