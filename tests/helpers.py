@@ -119,5 +119,16 @@ def relative_error(actual, expected):
     return float((actual - expected).norm() / expected.norm())
 
 
+def assert_same_activations(actual, expected, tolerance=1e-5):
+    assert actual.values.dtype == expected.values.dtype
+    if expected.scales is None:
+        assert relative_error(actual.values, expected.values) < tolerance
+    else:  # a value on a rounding boundary may fall either way
+        assert relative_error(actual.scales, expected.scales) < tolerance
+        difference = (actual.values.int() - expected.values.int()).abs()
+        assert difference.max() <= 1
+        assert difference.float().mean() < 100 * tolerance
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))

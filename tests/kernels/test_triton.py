@@ -13,6 +13,7 @@ from tests.helpers import (
     DEVICE,
     HALF,
     ON_GPU,
+    assert_same_activations,
     chain_and_blocks,
     page_tables,
     random_cache,
@@ -72,17 +73,6 @@ def first_rows(x, count):
 def summed(parts):
     """In the order in which the next kernel adds split-K's parts."""
     return sum(parts[1:], parts[0])
-
-
-def assert_same_activations(actual, expected, tolerance=1e-5):
-    assert actual.values.dtype == expected.values.dtype
-    if expected.scales is None:
-        assert relative_error(actual.values, expected.values) < tolerance
-    else:  # a value on a rounding boundary may fall either way
-        assert relative_error(actual.scales, expected.scales) < tolerance
-        difference = (actual.values.int() - expected.values.int()).abs()
-        assert difference.max() <= 1
-        assert difference.float().mean() < 100 * tolerance
 
 
 @pytest.mark.parametrize("name", ["qkv", "output", "down", "head"])

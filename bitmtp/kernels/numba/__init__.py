@@ -1,13 +1,14 @@
-"""The CPU back end: `kernels.reference`, with compiled loops for the operations that read weights or the cache.
+"""The CPU back end: `kernels.reference`, with compiled loops for the operations that a step spends its time in.
 
 The same instructions compute each row, whatever lies beside it, so its bits do not depend on the width.
 """
 
 from bitmtp.kernels.numba.attention import attend
 from bitmtp.kernels.numba.matmul import gate, linear, prepare
+from bitmtp.kernels.numba.rowwise import add_residual, rotate
+from bitmtp.kernels.numba.softmax import top_tokens
 from bitmtp.kernels.reference import (
     SEGMENT,
-    add_residual,
     commit,
     compile_ahead,
     embed,
@@ -18,9 +19,7 @@ from bitmtp.kernels.reference import (
     raise_hints,
     refine,
     rescore_candidates,
-    rotate,
     store_kv,
-    top_tokens,
 )
 
 __all__ = [

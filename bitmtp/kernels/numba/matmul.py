@@ -9,21 +9,24 @@ from numba import prange
 from torch import Tensor
 
 from bitmtp.kernels import reference
-from bitmtp.kernels.numba.lanes import FLOAT_LANES, LANES, OUTPUTS_AT_ONCE, multiply_floats, multiply_group
-from bitmtp.kernels.numba.threads import dot, run, threaded, threaded_in_any_order
+from bitmtp.kernels.numba.lanes import DENSE_STRIP, LANES, STRIP, dense_tile, ternary_tile
+from bitmtp.kernels.numba.rowwise import activate
+from bitmtp.kernels.numba.threads import compiled, compiled_in_any_order, run, threaded
 from bitmtp.kernels.operands import Activations, Finish
 from bitmtp.quant.packing import PackedMatrix, Weight
 from bitmtp.quant.screen import Screen
 
 ROWS_AT_ONCE = 4  # they share the loading and unpacking of weights
+DENSE_BLOCK = 32  # outputs: the unit in which threads share a dense product
 CACHED_ROWS = 64  # of a dense product at a time, so that they stay in the processor's cache
+LOW_BITS = 0x55555555  # of each two-bit code
 
 
 class Strips(NamedTuple):
-    """A `PackedMatrix` in strips of LANES outputs. Each code is raised by one, to a digit without a sign."""
+    """A `PackedMatrix` in strips of STRIP outputs. Each code is raised by one, to a digit without a sign."""
 
-    words: Tensor  # int16 [strips, groups, group_size / 8, LANES]
-    scales: Tensor  # fp32 [strips, groups or 1, LANES]
+    words: Tensor  # int32 [strips, groups, group_size / 16, STRIP]
+    scales: Tensor  # fp32 [strips, groups or 1, STRIP]
     outputs: int
 
 
@@ -31,19 +34,18 @@ def prepare(weight: Weight, finish: Finish) -> Weight | Strips:
     if not isinstance(weight, PackedMatrix) or finish.dtype != torch.int8:
         return weight
     groups, outputs, size = weight.codes.shape
-    padding = -outputs % LANES
-    words = torch.empty((outputs + padding) // LANES, groups, size // 2, LANES, dtype=torch.int16)
-    for group, codes in enumerate(weight.codes.view(torch.int16)):
-        digits = ~codes & 0x5555 | (codes & ~(codes >> 1) & 0x5555) << 1
-        words[:, group] = F.pad(digits, (0, 0, 0, padding)).unflatten(0, (-1, LANES)).mT
-    scales = F.pad(weight.scales.float(), (0, padding)).unflatten(1, (-1, LANES)).transpose(0, 1)
+    padding = -outputs % STRIP
+    words = torch.empty((outputs + padding) // STRIP, groups, size // 4, STRIP, dtype=torch.int32)
+    for group, codes in enumerate(weight.codes.view(torch.int32)):
+        digits = ~codes & LOW_BITS | (codes & ~(codes >> 1) & LOW_BITS) << 1
+        words[:, group] = F.pad(digits, (0, 0, 0, padding)).unflatten(0, (-1, STRIP)).mT
+    scales = F.pad(weight.scales.float(), (0, padding)).unflatten(1, (-1, STRIP)).transpose(0, 1)
     return Strips(words, scales.contiguous(), outputs)
 
 
 def linear(x: Activations, weight: Weight | Strips | Screen, prefill: bool) -> Tensor:
     if isinstance(weight, Strips):
-        by_group = x._replace(values=x.values.unflatten(1, (weight.words.shape[1], -1)).transpose(0, 1))
-        out = run(_ternary_product, *by_group, weight.words, weight.scales)[:, : weight.outputs]
+        out = run(_ternary_product, *x, weight.words, weight.scales)[:, : weight.outputs]
     elif isinstance(weight, Screen):
         out = run(_int8_product, x.values.float(), weight.codes) * weight.scales
         out = out if x.scales is None else out * x.scales
@@ -56,62 +58,82 @@ def linear(x: Activations, weight: Weight | Strips | Screen, prefill: bool) -> T
 
 
 def gate(x: Activations, weight: Weight | Strips, activation: str, finish: Finish, prefill: bool) -> Activations:
-    return reference.activate(linear(x, weight, prefill), activation, finish, prefill)
+    return activate(linear(x, weight, prefill), activation, finish)
 
 
 @threaded
 def _ternary_product(x: np.ndarray, x_scales: np.ndarray, words: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """x: int8 [groups, rows, group_size]. A group's sum is exact in 16 bits."""
-    (groups, rows, size), pairs = x.shape, x.view(np.int16)
-    offsets = np.zeros((groups, rows), np.int16)  # what takes the one off each digit again
-    for group in range(groups):
-        for row in range(rows):
-            for k in range(size):
-                offsets[group, row] -= x[group, row, k]
-
-    out, in_fours = np.empty((rows, len(words) * LANES), np.float32), rows - rows % ROWS_AT_ONCE
+    """A group's sum is exact in 16 bits."""
+    rows, in_fours = len(x), len(x) - len(x) % ROWS_AT_ONCE
+    inputs, sums = _in_tile_order(x, words.shape[1], words.shape[2])
+    out = np.empty((rows, len(words) * STRIP), np.float32)
     for strip in prange(len(words)):
-        sums, totals = np.empty((rows, LANES), np.int16), np.zeros((rows, LANES), np.float32)
-        for group in range(groups):
-            packed, scale = words[strip, group], scales[strip, group % scales.shape[1]]
-            for row in range(0, in_fours, ROWS_AT_ONCE):
-                multiply_group(sums[row:], packed, pairs[group, row:], ROWS_AT_ONCE)
-            for row in range(in_fours, rows):
-                multiply_group(sums[row:], packed, pairs[group, row:], 1)
-            for row in range(rows):
-                for lane in range(LANES):
-                    totals[row, lane] += np.float32(np.int16(sums[row, lane] + offsets[group, row])) * scale[lane]
+        own = out[:, strip * STRIP :]
+        for row in range(0, in_fours, ROWS_AT_ONCE):
+            ternary_tile(own[row:], inputs[row:], sums[row:], words[strip], scales[strip], ROWS_AT_ONCE)
+        for row in range(in_fours, rows):
+            ternary_tile(own[row:], inputs[row:], sums[row:], words[strip], scales[strip], 1)
         for row in range(rows):
-            for lane in range(LANES):
-                out[row, strip * LANES + lane] = totals[row, lane] * x_scales[row, 0]
+            for output in range(STRIP):
+                own[row, output] *= x_scales[row, 0]
     return out
+
+
+@compiled
+def _in_tile_order(x: np.ndarray, groups: int, words: int) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs in the order in which a tile unpacks their weights, and each group's sum."""
+    inputs, sums = np.empty((len(x), groups, words, 4), np.int32), np.empty((len(x), groups), np.int32)
+    fours, size = x.view(np.int32), 16 * words
+    for row in range(len(x)):
+        for group in range(groups):
+            sums[row, group] = x[row, group * size : (group + 1) * size].sum()
+            for word in range(words):
+                for field in range(4):
+                    inputs[row, group, word, field] = fours[row, (4 * group + field) * words + word]
+    return inputs, sums
 
 
 @threaded
 def _dense_product(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    out = np.empty((len(x), len(weight)), np.float32)
+    for block in prange(-(-len(weight) // DENSE_BLOCK)):
+        first = block * DENSE_BLOCK
+        dot_products(out[:, first:], x, weight[first : first + DENSE_BLOCK])
+    return out
+
+
+@compiled
+def dot_products(out: np.ndarray, x: np.ndarray, weight: np.ndarray) -> None:
+    """Write `x @ weight.T` to the first columns of `out`."""
     (rows, inputs), outputs = x.shape, len(weight)
-    out, in_fours = np.empty((rows, outputs), np.float32), rows - rows % ROWS_AT_ONCE
-    for tile in prange(outputs // OUTPUTS_AT_ONCE):
-        first = tile * OUTPUTS_AT_ONCE
+    in_fours = rows - rows % ROWS_AT_ONCE
+    tiled_outputs, tiled_inputs = outputs - outputs % DENSE_STRIP, inputs - inputs % LANES
+    for first in range(0, tiled_outputs, DENSE_STRIP):
         for row in range(0, in_fours, ROWS_AT_ONCE):
-            multiply_floats(out, x, weight, row, first, ROWS_AT_ONCE)
+            dense_tile(out[row:, first:], x[row:], weight[first:], ROWS_AT_ONCE)
         for row in range(in_fours, rows):
-            multiply_floats(out, x, weight, row, first, 1)
+            dense_tile(out[row:, first:], x[row:], weight[first:], 1)
     # What odd sizes leave over.
-    tiled_outputs, tiled_inputs = outputs - outputs % OUTPUTS_AT_ONCE, inputs - inputs % FLOAT_LANES
     for output in range(0 if tiled_inputs < inputs else tiled_outputs, outputs):
         for row in range(rows):
             total, done = (out[row, output], tiled_inputs) if output < tiled_outputs else (np.float32(0), 0)
             for k in range(done, inputs):
                 total += x[row, k] * weight[output, k]
             out[row, output] = total
-    return out
 
 
-@threaded_in_any_order
+@threaded
 def _int8_product(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
     out = np.empty((len(x), len(weight)), np.float32)
     for output in prange(len(weight)):
         for row in range(len(x)):
-            out[row, output] = dot(x[row], weight[output])
+            out[row, output] = _dot(x[row], weight[output])
     return out
+
+
+@compiled_in_any_order
+def _dot(a: np.ndarray, b: np.ndarray) -> np.float32:
+    total = np.float32(0)
+    for k in range(len(a)):
+        total += a[k] * np.float32(b[k])
+    return total

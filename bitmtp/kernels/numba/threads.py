@@ -1,4 +1,4 @@
-"""Calling a threaded kernel on tensors."""
+"""Compiling a kernel, and calling it on tensors."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,14 +13,14 @@ from torch import Tensor
 
 def compiled(function: Callable[..., Any], **options: Any) -> Any:
     """Kept on disk, unless both the package and the user's cache are read-only, which Numba would refuse."""
-    kernel = numba.njit(**options)(function)
+    kernel = numba.njit(error_model="numpy", **options)(function)  # a check for division by zero would stop SIMD
     with suppress(RuntimeError):
         kernel.enable_caching()
     return kernel
 
 
+compiled_in_any_order = partial(compiled, fastmath={"reassoc", "contract"})  # its sums may be regrouped
 threaded = partial(compiled, parallel=True)
-threaded_in_any_order = partial(threaded, fastmath={"reassoc", "contract"})
 
 
 def run(kernel: Callable[..., np.ndarray], *tensors: Any) -> Tensor:
@@ -29,12 +29,10 @@ def run(kernel: Callable[..., np.ndarray], *tensors: Any) -> Tensor:
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
     if torch.get_num_threads() != threads:  # Numba's start resets the OpenMP pool that it shares with PyTorch
         torch.set_num_threads(threads)
-    return torch.from_numpy(kernel(*(tensor.contiguous().numpy() for tensor in tensors)))
+    return run_serially(kernel, *tensors)
 
 
-@numba.njit(inline="always")
-def dot(a: np.ndarray, b: np.ndarray) -> np.float32:
-    total = np.float32(0)
-    for k in range(len(a)):
-        total += a[k] * np.float32(b[k])
-    return total
+def run_serially(kernel: Callable[..., Any], *arguments: Tensor | float) -> Any:
+    """Tensors go in as arrays, and the array or arrays that it returns come out as tensors."""
+    out = kernel(*[given.contiguous().numpy() if isinstance(given, Tensor) else given for given in arguments])
+    return tuple(map(torch.from_numpy, out)) if isinstance(out, tuple) else torch.from_numpy(out)
