@@ -1,6 +1,7 @@
 """The CPU kernels against their reference."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -47,6 +48,15 @@ def test_the_kernels_leave_pytorch_its_thread_count():
     code = "from tests.kernels.test_numba import *; test_dense_linear_at_every_width()"
     code += "; assert torch.get_num_threads() == 1"
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"OMP_NUM_THREADS": "1"}, cwd=ROOT, check=True)
+
+
+def test_a_cached_kernel_is_not_reused_once_a_file_that_it_imports_changes(tmp_path):
+    shutil.copytree(ROOT / "bitmtp", "bitmtp", ignore=shutil.ignore_patterns("__pycache__"))
+    code = "from bitmtp.kernels.numba.rowwise import _to_int8, np; print(_to_int8(np.ones((1, 1), 'f4'))[0].item())"
+    assert subprocess.check_output([sys.executable, "-c", code]) == b"127\n"
+    source = tmp_path / "bitmtp/quant/activations.py"
+    source.write_text(source.read_text().replace("INT8_MAX = 127", "INT8_MAX = 100"))
+    assert subprocess.check_output([sys.executable, "-c", code]) == b"100\n"
 
 
 def test_dense_linear_at_every_width():

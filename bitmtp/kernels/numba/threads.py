@@ -3,16 +3,26 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from bitmtp.kernels import operands
+from bitmtp.quant import activations
+
+# Numba's disk cache notices a change in a kernel's own file, but not in the code or constants that it imports.
+SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(operands.__file__), Path(activations.__file__)]
+CHECKSUM = crc32(b"".join(map(Path.read_bytes, SOURCES)))
+
 
 def compiled(function: Callable[..., Any], **options: Any) -> Any:
     """Kept on disk, unless both the package and the user's cache are read-only, which Numba would refuse."""
+    function.__qualname__ += f"_{CHECKSUM:x}"  # names its files in the cache
     kernel = numba.njit(error_model="numpy", **options)(function)  # a check for division by zero would stop SIMD
     with suppress(RuntimeError):
         kernel.enable_caching()
