@@ -22,9 +22,9 @@ from bitmtp.engine.modes import MODES, Mode
 from bitmtp.engine.sampling import GREEDY, Sampling
 from bitmtp.kernels import reference
 from bitmtp.models.architecture import Architecture
-from bitmtp.models.forms import Packed
 from bitmtp.models.model import Model, new_quantization
 from bitmtp.models.settings import ModelSettings
+from bitmtp.models.weight_formats import Packed
 from bitmtp.quant.packing import PackedMatrix, Weight
 
 # Generation, multiprocessors, and the KiB of shared memory that one program may have.

@@ -73,7 +73,7 @@ def time_steps(engine: Engine, workload: Workload) -> Iterator[Timing]:
 def bytes_a_step(engine: Engine, workload: Workload) -> int:
     """What a step must read: its weights, and the keys and values at the middle of a request."""
     transformer = engine.transformer
-    head = transformer.screen if transformer.screen and not workload.sampling.temperature else transformer.head
+    head = transformer.shortlist if transformer.shortlist and not workload.sampling.temperature else transformer.head
     slots = workload.batch_size * (workload.context + workload.new_tokens // 2)
     return (
         _bytes([transformer.layers, head])

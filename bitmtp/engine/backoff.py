@@ -15,8 +15,8 @@ class Terms(NamedTuple):
 
 # Copies are right in bursts. A good drafter seldom misses twice running, so its cooldown starts after fewer misses.
 TERMS = {"masks": Terms(0.25, 4.0, 0.5), "copies": Terms(0.12, 4.0, 0.5), "drafter": Terms(0.4, 1.0, 0.0)}
-MOST_CREDIT = 8.0
-SHORTEST_COOLDOWN, LONGEST_COOLDOWN = 16, 64  # passes
+MAX_CREDIT = 8.0
+MIN_COOLDOWN, MAX_COOLDOWN = 16, 64  # passes
 
 
 class Backoff:
@@ -24,7 +24,7 @@ class Backoff:
 
     def __init__(self, source: DraftSource, on_gpu: bool, parameters: int) -> None:
         self._terms, self._on_gpu, self._parameters = TERMS[source], on_gpu, parameters
-        self._credit, self._cooldown, self._next_cooldown = self._terms.first_credit, 0, SHORTEST_COOLDOWN
+        self._credit, self._cooldown, self._next_cooldown = self._terms.first_credit, 0, MIN_COOLDOWN
 
     @property
     def cooling_down(self) -> bool:
@@ -37,13 +37,13 @@ class Backoff:
         if rows == 1 or (self.cooling_down and gain <= 0):
             self._cooldown = max(self._cooldown - 1, 0)
             return
-        self._cooldown, self._credit = 0, min(self._credit + gain, MOST_CREDIT * sequences)
-        if self._credit >= MOST_CREDIT:
-            self._next_cooldown = SHORTEST_COOLDOWN
+        self._cooldown, self._credit = 0, min(self._credit + gain, MAX_CREDIT * sequences)
+        if self._credit >= MAX_CREDIT:
+            self._next_cooldown = MIN_COOLDOWN
         elif self._credit < 0 and offered:  # masks need one pass to draft, and the next to show their worth
             stretch = price / self._terms.price if sequences > 1 else 1  # a dearer try comes more seldom
             self._credit, self._cooldown = self._terms.credit_after_cooldown, round(stretch * self._next_cooldown)
-            self._next_cooldown = min(2 * self._next_cooldown, LONGEST_COOLDOWN)
+            self._next_cooldown = min(2 * self._next_cooldown, MAX_COOLDOWN)
 
     def price(self, sequences: int, rows: int) -> float:
         """What a wide pass costs over a plain one, as a share of that."""

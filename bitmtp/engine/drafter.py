@@ -12,7 +12,7 @@ from bitmtp.kernels.operands import Activations, Cache, Lookup, Rows, Sampler, S
 from bitmtp.models.architecture import FINAL_NORM, layer_tensor
 from bitmtp.models.drafter import CANDIDATES, Drafter
 from bitmtp.quant.packing import PackedMatrix, slabs
-from bitmtp.quant.screen import Screen
+from bitmtp.quant.shortlist import Shortlist
 
 
 class DraftModel:
@@ -20,15 +20,15 @@ class DraftModel:
         self.config, self.model, self.kernels = drafter.config, model, model.kernels
         weights: dict = {name: w.float() if isinstance(w, Tensor) else w for name, w in drafter.weights(model.device)}
         kv = [weights[layer_tensor(i, f"self_attn.{x}_proj")] for i in range(self.config.layers) for x in "kv"]
-        _, self.context_kv = model.with_finish(None, PackedMatrix.stack(kv), True)  # all layers' in one matmul
+        _, self.context_kv = model.prepare_linear(None, PackedMatrix.stack(kv), True)  # all layers' in one matmul
         self.layers = model.load_layers(weights, self.config.layers, int8=True)
         self.qk_gains = torch.stack([layer.qk_gains for layer in self.layers if layer.qk_gains is not None])
         context = weights["context_norm.weight"], weights["context_proj.weight"]
-        self.finish_context, self.context = model.with_finish(*context, True)
-        _, self.input = model.with_finish(None, weights["input_proj.weight"], True)
-        self.before_head, self.gate = model.with_finish(weights[FINAL_NORM], weights["selector_proj.weight"], True)
+        self.before_context, self.context = model.prepare_linear(*context, True)
+        _, self.input = model.prepare_linear(None, weights["input_proj.weight"], True)
+        self.before_head, self.gate = model.prepare_linear(weights[FINAL_NORM], weights["selector_proj.weight"], True)
         # Drafts need no exact logits, so a dense head is read as int8.
-        self.head = model.screen or (Screen.of(model.head) if isinstance(model.head, Tensor) else model.head)
+        self.head = model.shortlist or (Shortlist.of(model.head) if isinstance(model.head, Tensor) else model.head)
         self.start_vectors = (weights["places.weight"][:, None] + weights["matches.weight"]).flatten(0, 1)
 
         tokens = torch.arange(model.config.vocab_size, device=model.device)
@@ -44,7 +44,7 @@ class DraftModel:
         """Caches keys and values for rows that the model has run. Returns their context vectors, as int8 codes."""
         ops = self.kernels
         sums = ops.linear(ops.norm_concat([*taps, head_input.values], None), self.context, prefill)
-        context = ops.add_residual(sums[0], sums[1:] if len(sums) > 1 else None, self.finish_context)
+        context = ops.add_residual(sums[0], sums[1:] if len(sums) > 1 else None, self.before_context)
         kv, eps = ops.linear(context, self.context_kv, prefill), self.model.config.rms_norm_eps
         ops.store_kv(kv, self.qk_gains, eps, cache.angles, rows, self._own(cache).layers)
         return context.values

@@ -299,7 +299,7 @@ class Engine:
             first_output=context_row(ids) if prompt_logprobs is None else 0,
             slots=limit + (MAX_TREE_ROWS if mode.adapts else mode.width(self.model.block_size)),
             with_drafter=mode.source == "drafter",
-            batch_key=BatchKey(mode, size, shortlisted=self.transformer.screen is not None and not samples),
+            batch_key=BatchKey(mode, size, shortlisted=self.transformer.shortlist is not None and not samples),
             limit=limit,
             sampling=sampling,
             transcript=Transcript(

@@ -151,7 +151,7 @@ def _predict(
     scores = ops.perturb(logits, rows.positions, sampler) if stages.noise else logits
     tokens, confidence = ops.top_tokens(scores, choices)
     if stages.logprobs:
-        if transformer.screen and not stages.noise:  # the shortlist still picks the token, so asking changes none
+        if transformer.shortlist and not stages.noise:  # the shortlist still picks the token, so asking changes none
             logits = transformer.logits(x, prefill=generic)
         logprobs = rank_tokens(ops, logits, tokens[0], MAX_LOGPROBS).unflatten(0, rows.tokens.shape)
     return Predictions(tokens.unflatten(1, rows.tokens.shape), confidence.unflatten(1, rows.tokens.shape), logprobs)

@@ -16,7 +16,7 @@ class State(NamedTuple):
 
 
 class Choices(NamedTuple):
-    """The two best tokens for each of several places, and their probabilities."""
+    """The two best tokens for each of several positions, and their probabilities."""
 
     token: Field
     confidence: Field
@@ -59,7 +59,7 @@ class Block(NamedTuple):
     newest: Field  # the pending token
     slots: Field
     starts: Field  # of the sliding window
-    start_ids: Field  # which learned vector a row starts from: by its place, and by the length of the match
+    start_ids: Field  # which learned vector a row starts from: by its draft position, and by the length of the match
     batch_slots: Field
 
 

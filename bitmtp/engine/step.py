@@ -30,9 +30,9 @@ class Rules:
     shortest_run: int
     row_lanes: int
     chain_lanes: int
-    # A row's worth is the chance that it yields a token, graded from 0 (certain) in sixths of a halving.
-    grades: int = 64
-    grades_a_halving: int = 6
+    # Rows are ranked by expected acceptance, the chance that one yields a token, in log buckets from 0 (certain).
+    buckets: int = 64
+    buckets_per_halving: int = 6
     usual_chance: float = 0.6  # of a draft; counted once among the real ones, so that few or none give a mean
 
 
@@ -63,54 +63,54 @@ def plan(state: State, chain: Choices, rules: Rules) -> tuple[Plan]:
 
 
 def spend_rows(state: State, chain: Choices, rules: Rules) -> tuple[Field, Field]:
-    """How many drafts to verify, and each branch's length: all rows down to the lowest worth that still fits."""
-    place, branch = xp.arange(0, rules.chain_lanes), xp.arange(0, 2 * rules.chain_lanes)
+    """How many drafts to verify, and each branch's length: as many rows as fit, by expected acceptance."""
+    lane, branch = xp.arange(0, rules.chain_lanes), xp.arange(0, 2 * rules.chain_lanes)
     accepted, is_second = branch // 2, branch % 2 == 1
     room = rules.width - (state.length - state.cached)
     usable = xp.minimum(state.drafts, room)
-    chances = xp.where(place == 0, 1.0, xp.where(place <= usable, chain.confidence, 0.0))  # taken at their word
+    chances = xp.where(lane == 0, 1.0, xp.where(lane <= usable, chain.confidence, 0.0))  # taken at their word
     reach = xp.cumprod(chances, 0)
     reached, passed = take(reach, accepted), take(reach, accepted + 1)
     rescued = xp.where(accepted < usable, reached * take(chain.second_confidence, accepted + 1), 0.0)
     stopped = reached - passed - rescued
-    # Each mask is worth less than the one before, by the mean chance of a draft.
-    mean = xp.sum(xp.where(place == 0, rules.usual_chance, chances), 0) / (usable + 1)
-    grades_a_mask = xp.maximum(grade(mean + 0 * reached, rules), 1)
+    # Each mask is less likely to be accepted than the one before, by the mean chance of a draft.
+    mean = xp.sum(xp.where(lane == 0, rules.usual_chance, chances), 0) / (usable + 1)
+    buckets_per_mask = xp.maximum(log_bucket(mean + 0 * reached, rules), 1)
 
-    # From here on, values are [grades, branches]: a plan for every grade at which to cut off.
-    cut_off = xp.arange(0, rules.grades)[:, None]
-    in_chain, goes_on = grade(reached, rules) <= cut_off, grade(passed, rules) <= cut_off
-    for_masks = cut_off - xp.where(goes_on, grade(stopped, rules), grade(reached, rules))
-    for_second = cut_off - grade(rescued, rules) + grades_a_mask if rules.second_choices else 0 * for_masks
-    lengths = xp.maximum(xp.where(is_second[None, :], for_second, for_masks), 0) // grades_a_mask
+    # From here on, values are [buckets, branches]: a plan for every bucket at which to cut off.
+    cut_off = xp.arange(0, rules.buckets)[:, None]
+    in_chain, goes_on = log_bucket(reached, rules) <= cut_off, log_bucket(passed, rules) <= cut_off
+    for_masks = cut_off - xp.where(goes_on, log_bucket(stopped, rules), log_bucket(reached, rules))
+    for_second = cut_off - log_bucket(rescued, rules) + buckets_per_mask if rules.second_choices else 0 * for_masks
+    lengths = xp.maximum(xp.where(is_second[None, :], for_second, for_masks), 0) // buckets_per_mask
     lengths = xp.where(in_chain, xp.minimum(lengths, rules.masks), 0)
     if rules.lookahead <= rules.masks:  # rank the stopping rows, which have two branches each
-        order = grade(stopped, rules) * rules.chain_lanes + accepted[None, :]
+        order = log_bucket(stopped, rules) * rules.chain_lanes + accepted[None, :]
         rank = xp.sum(xp.where(order < xp.max(order, 0)[:, None], 1, 0), 1) // 2
         lengths = xp.where(rank[None, :] < rules.lookahead, lengths, 0)
     drafts = xp.max(xp.where(in_chain, accepted[None, :], 0), 1)
     fits = drafts + xp.sum(lengths, 1) <= room
-    best = xp.max(xp.where(fits, xp.arange(0, rules.grades), 0), 0)
+    best = xp.max(xp.where(fits, xp.arange(0, rules.buckets), 0), 0)
     return item(drafts, best), xp.sum(xp.where(cut_off == best, lengths, 0), 0)
 
 
 def accept(state: State, rows: Plan, predicted: Choices, rules: Rules) -> tuple[State, Choices, Outcome]:
     """The next state and chain, given each row's predictions."""
-    place, pending = xp.arange(0, rules.chain_lanes), state.length - state.cached
+    lane, pending = xp.arange(0, rules.chain_lanes), state.length - state.cached
     if not rules.masks:
-        accepted, drafts, sources = 0 * pending, 0 * pending, 0 * place
+        accepted, drafts, sources = 0 * pending, 0 * pending, 0 * lane
     else:
         row, depth = xp.arange(0, rules.row_lanes), rows.positions - rows.parents
-        depths = xp.where(place < pending + rows.offered, place + 1 - pending, -1)
-        on_path = place[None, :] <= place[:, None]
-        accepted = xp.max(verify(take(rows.tokens, place), take(predicted.token, place - 1), depths, on_path), 0)
+        depths = xp.where(lane < pending + rows.offered, lane + 1 - pending, -1)
+        on_path = lane[None, :] <= lane[:, None]
+        accepted = xp.max(verify(take(rows.tokens, lane), take(predicted.token, lane - 1), depths, on_path), 0)
         last = pending - 1 + accepted  # the last row whose inputs were all right
         # New drafts come from the branches on that row; from a second choice's if it was the next token.
         apt = (rows.guesses == rules.mask_token) | (rows.guesses == item(predicted.token, last))
         depth = xp.where(apt & (rows.parents == state.cached + last), depth, 0)
         drafts = xp.max(depth, 0)
-        sources = xp.max(xp.where(depth[None, :] == place[:, None], row[None, :], 0), 1)
-        sources = xp.where(place == 0, last, sources)
+        sources = xp.max(xp.where(depth[None, :] == lane[:, None], row[None, :], 0), 1)
+        sources = xp.where(lane == 0, last, sources)
     # A second choice's row saw the very tokens that will verify its draft. Only rounding can differ.
     sure = take(rows.tokens, sources) != rules.mask_token
     chain = Choices(
@@ -122,7 +122,7 @@ def accept(state: State, rows: Plan, predicted: Choices, rules: Rules) -> tuple[
 
     trusted = 0 * pending
     if rules.lossy:
-        run = xp.minimum(first((place > 0) & (chain.confidence <= rules.threshold)), drafts + 1)
+        run = xp.minimum(first((lane > 0) & (chain.confidence <= rules.threshold)), drafts + 1)
         trusted = xp.where(run >= rules.shortest_run, run - 1, 0)
         drafts = xp.where(run >= rules.shortest_run, 0, drafts)
     new = xp.arange(0, 2 * rules.chain_lanes)
@@ -148,9 +148,9 @@ def advance(state: State, accepted: Field, trusted: Field, drafts: Field) -> Sta
     return State(cached, length, drafts, state.limit)
 
 
-def grade(chances: Field, rules: Rules) -> Field:
-    """[1, lanes]. A chance too small for any grade gets one that no plan reaches."""
-    steps = xp.exp2(xp.arange(0, rules.grades) / -rules.grades_a_halving)
+def log_bucket(chances: Field, rules: Rules) -> Field:
+    """[1, lanes]. A chance too small for any bucket gets one that no plan reaches."""
+    steps = xp.exp2(xp.arange(0, rules.buckets) / -rules.buckets_per_halving)
     return xp.sum(xp.where(steps[:, None] > chances[None, :], 1, 0), 0)[None, :]
 
 

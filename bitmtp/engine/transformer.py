@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from bitmtp.engine.modes import MAX_ROWS
-from bitmtp.kernels.operands import PAGE, Activations, Cache, Finish, Rows
+from bitmtp.kernels.operands import PAGE, Activations, Cache, NormQuant, Rows
 from bitmtp.models.architecture import FINAL_NORM, layer_tensor
 from bitmtp.models.drafter import tapped_layers
 from bitmtp.models.model import Model
 from bitmtp.quant.packing import PackedMatrix, Weight
 from bitmtp.quant.scheme import EMBEDDING, HEAD
-from bitmtp.quant.screen import Screen
+from bitmtp.quant.shortlist import Shortlist
 
-SCREEN_FROM = 1 << 27  # weights in a dense head: a smaller one costs less than the screen's extra kernels
+SHORTLIST_FROM = 1 << 27  # weights in a dense head: a smaller one costs less than the shortlist's extra kernels
 HEAD_ROWS = 512  # of a prompt at a time: logits are the largest activations
 Matrix = Any  # a `Weight`, as the kernels prepare it
 
@@ -32,16 +32,16 @@ class ResidualStream(NamedTuple):
 
 @dataclass(frozen=True)
 class Layer:
-    """Each matrix, after the `Finish` that prepares its input."""
+    """Each matrix, after the `NormQuant` that prepares its input."""
 
-    before_qkv: Finish
+    before_qkv: NormQuant
     qkv: Matrix
     qk_gains: Tensor | None
-    before_output: Finish
+    before_output: NormQuant
     output: Matrix
-    before_gate_up: Finish
+    before_gate_up: NormQuant
     gate_up: Matrix
-    before_down: Finish
+    before_down: NormQuant
     down: Matrix
 
 
@@ -53,25 +53,25 @@ class Transformer:
         weights: dict[str, Any] = {name: self._cast(weight) for name, weight in model.checked_weights(device)}
         self.embedding: Weight = weights[EMBEDDING]
         self.layers = self.load_layers(weights, config.num_hidden_layers, int8)
-        self.before_head, self.head = self.with_finish(weights[FINAL_NORM], weights.pop(HEAD, self.embedding), int8)
-        large = isinstance(self.head, Tensor) and self.head.numel() >= SCREEN_FROM
-        self.screen = Screen.of(self.head) if large else None
+        self.before_head, self.head = self.prepare_linear(weights[FINAL_NORM], weights.pop(HEAD, self.embedding), int8)
+        large = isinstance(self.head, Tensor) and self.head.numel() >= SHORTLIST_FROM
+        self.shortlist = Shortlist.of(self.head) if large else None
         self.tapped = tapped_layers(model.architecture) if model.drafter else []
         self.cached_layers = len(self.layers) + (model.drafter.config.layers if model.drafter else 0)
 
-    def with_finish(self, gain: Tensor | None, matrix: Weight, int8: bool) -> tuple[Finish, Matrix]:
+    def prepare_linear(self, gain: Tensor | None, matrix: Weight, int8: bool) -> tuple[NormQuant, Matrix]:
         quantised = int8 and isinstance(matrix, PackedMatrix)
-        finish = Finish(gain, self.config.rms_norm_eps, torch.int8 if quantised else self.dtype)
-        return finish, self.kernels.prepare(matrix, finish)
+        norm_quant = NormQuant(gain, self.config.rms_norm_eps, torch.int8 if quantised else self.dtype)
+        return norm_quant, self.kernels.prepare(matrix, norm_quant)
 
     def load_layers(self, weights: dict[str, Any], count: int, int8: bool) -> list[Layer]:
         """Takes their matrices out of `weights`."""
 
         def load_layer(index: int) -> Layer:
-            def linear(norm: str, *modules: str) -> tuple[Finish, Matrix]:
+            def linear(norm: str, *modules: str) -> tuple[NormQuant, Matrix]:
                 parts = [weights.pop(layer_tensor(index, module)) for module in modules]
                 matrix = PackedMatrix.stack(parts) if isinstance(parts[0], PackedMatrix) else torch.cat(parts)
-                return self.with_finish(weights.get(layer_tensor(index, norm)), matrix, int8)
+                return self.prepare_linear(weights.get(layer_tensor(index, norm)), matrix, int8)
 
             qk_norms = [layer_tensor(index, f"self_attn.{norm}") for norm in ("q_norm", "k_norm")]
             return Layer(
@@ -126,10 +126,10 @@ class Transformer:
 
     def logits(self, x: Activations, prefill: bool = False, only_top: bool = False) -> Tensor:
         """fp32 [rows, vocabulary]. With `only_top`, those that cannot be a row's largest may be rough."""
-        ops, screen = self.kernels, self.screen if only_top else None
-        logits = self.project(x, screen or self.head, prefill)
-        if screen:
-            ops.refine(logits, ops.top_tokens(logits, 1)[0][0], x, self.head, screen.errors)
+        ops, shortlist = self.kernels, self.shortlist if only_top else None
+        logits = self.project(x, shortlist or self.head, prefill)
+        if shortlist:
+            ops.refine(logits, ops.top_tokens(logits, 1)[0][0], x, self.head, shortlist.errors)
         return logits
 
     def logits_in_blocks(self, x: Activations) -> Iterator[Tensor]:

@@ -33,10 +33,10 @@ class TreeRules:
 
 def plan_block(state: State, pending: Tokens, given: BlockInputs, rules: TreeRules) -> tuple[Block]:
     """The drafter's rows. Row j stands where the token j places after the pending one will, and predicts the next."""
-    place = xp.arange(0, rules.draft_lanes)
+    lane = xp.arange(0, rules.draft_lanes)
     start = xp.maximum(state.cached - rules.window, 0) // rules.window_step * rules.window_step
-    newest, start_ids = item(pending.token, 0) + 0 * place, place * rules.match_lengths + given.matched
-    return (Block(newest, state.cached + place, start + 0 * place, start_ids, given.batch_slot + 0 * place),)
+    newest, start_ids = item(pending.token, 0) + 0 * lane, lane * rules.match_lengths + given.matched
+    return (Block(newest, state.cached + lane, start + 0 * lane, start_ids, given.batch_slot + 0 * lane),)
 
 
 def plan_tree(state: State, pending: Tokens, proposal: Proposal, rules: TreeRules) -> tuple[Tree]:
@@ -69,11 +69,11 @@ def accept_path(
     state: State, pending: Tokens, tree: Tree, predicted: Tokens, rules: TreeRules
 ) -> tuple[State, Tokens, Accepted, Outcome]:
     """The accepted rows form one path from the root."""
-    row, place = xp.arange(0, rules.row_lanes), xp.arange(0, rules.path_lanes)
+    row, lane = xp.arange(0, rules.row_lanes), xp.arange(0, rules.path_lanes)
     depths = xp.where(row < rules.width, tree.positions - state.cached, -1)
     on_path = (tree.ancestors[:, None] & bit(row)[None, :]) != 0
     reached = verify(tree.tokens, take(predicted.token, tree.parents), depths, on_path)
-    path = xp.max(xp.where(reached[None, :] == place[:, None], row[None, :], 0), 1)
+    path = xp.max(xp.where(reached[None, :] == lane[:, None], row[None, :], 0), 1)
     accepted = xp.max(reached, 0)
     last, advanced = item(path, accepted), advance(state, accepted, 0 * accepted, 0 * accepted)
     outcome = Outcome(advanced.length - state.length, xp.max(depths, 0), accepted, take(predicted.token, path))

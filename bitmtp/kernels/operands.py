@@ -13,7 +13,7 @@ LONGEST_MATCH = 8  # tokens of the text's end that the search for a copy compare
 PAGE = 64  # slots in a page of the KV cache: whole chunks of attention, so that paging changes no sum
 SCRATCH_PAGE = 0  # where idle batch slots and padding write
 WINDOW_STEP = PAGE  # a sliding window moves by whole pages
-CONCAT_EPS, LEAST_CHANCE = 1e-9, 1e-30
+CONCAT_EPS, MIN_CHANCE = 1e-9, 1e-30
 TINY = 1e-6  # a temperature or top-p that float32 does not take for zero
 COPY_BIAS = 2.0  # a hint starts out raised by about this much
 
@@ -40,7 +40,7 @@ class Lookup(NamedTuple):
     indices: Tensor
 
 
-class Finish(NamedTuple):
+class NormQuant(NamedTuple):
     """How a row becomes the input of a linear layer: an optional RMS norm, then a cast."""
 
     gain: Tensor | None

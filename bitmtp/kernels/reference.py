@@ -23,16 +23,16 @@ from bitmtp.kernels.operands import (
     CONCAT_EPS,
     COPY_BIAS,
     EXCLUDED,
-    LEAST_CHANCE,
     LONGEST_MATCH,
+    MIN_CHANCE,
     PAGE,
     TINY,
     Accepted,
     Activations,
     Cache,
     Contexts,
-    Finish,
     Lookup,
+    NormQuant,
     Rows,
     Sampler,
     Selector,
@@ -40,14 +40,14 @@ from bitmtp.kernels.operands import (
 )
 from bitmtp.quant.activations import to_int8
 from bitmtp.quant.packing import PackedMatrix, Weight, dense, slabs
-from bitmtp.quant.screen import Screen
+from bitmtp.quant.shortlist import Shortlist
 
 SEGMENT = 16  # rows; prefill pads each prompt to whole segments
 CACHED_WEIGHTS = 1 << 20  # unpacked at a time, so that they stay in the processor's cache
 
 
-def prepare(weight: Weight, finish: Finish) -> Weight:
-    """A matrix in the form that `linear` reads fastest, given how its inputs are finished."""
+def prepare(weight: Weight, norm_quant: NormQuant) -> Weight:
+    """A matrix in the form that `linear` reads fastest, given the type of its inputs."""
     return weight
 
 
@@ -60,11 +60,11 @@ def embed(table: Weight, tokens: Tensor) -> Tensor:
     return dense(table[tokens.flatten()]).float()
 
 
-def linear(x: Activations, weight: Weight | Screen, prefill: bool) -> Tensor:
+def linear(x: Activations, weight: Weight | Shortlist, prefill: bool) -> Tensor:
     values = x.values.to(_precision(prefill))
     if isinstance(weight, PackedMatrix):
         out = _product(values, weight.shape, lambda rows: weight[rows].unpack().dense(values.dtype), prefill)
-    elif isinstance(weight, Screen):
+    elif isinstance(weight, Shortlist):
         out = _product(values, weight.shape, lambda rows: weight.codes[rows].to(values.dtype), prefill) * weight.scales
     elif prefill:
         out = _product(x.values, weight.shape, lambda rows: weight[rows], prefill)
@@ -74,31 +74,31 @@ def linear(x: Activations, weight: Weight | Screen, prefill: bool) -> Tensor:
 
 
 def refine(rough: Tensor, leaders: Tensor, x: Activations, head: Tensor, errors: Tensor) -> None:
-    """Among logits from a `Screen`, make exact all that might reach the exact logit of their row's leader."""
+    """Among logits from a `Shortlist`, make exact all that might reach the exact logit of their row's leader."""
     for logits, leader, values in zip(rough, leaders, x.values.double(), strict=True):
         logits[leader] = head[leader].double() @ values
         rivals = logits + values.norm() * errors > logits[leader]
         logits[rivals] = (head[rivals].double() @ values).float()
 
 
-def add_residual(hidden: Tensor, update: Tensor | None, finish: Finish) -> Activations:
+def add_residual(hidden: Tensor, update: Tensor | None, norm_quant: NormQuant) -> Activations:
     """Add the last layer's output to `hidden`, in place, and prepare the next layer's input."""
     if update is not None:
         hidden += update.sum(0)
-    return _finish(hidden.double(), finish)
+    return _norm_quant(hidden.double(), norm_quant)
 
 
-def gate(x: Activations, weight: Weight, activation: str, finish: Finish, prefill: bool) -> Activations:
+def gate(x: Activations, weight: Weight, activation: str, norm_quant: NormQuant, prefill: bool) -> Activations:
     """`weight` holds the gates' rows, then the ups'."""
-    return activate(linear(x, weight, prefill), activation, finish, prefill)
+    return activate(linear(x, weight, prefill), activation, norm_quant, prefill)
 
 
-def activate(gate_up: Tensor, activation: str, finish: Finish, prefill: bool) -> Activations:
+def activate(gate_up: Tensor, activation: str, norm_quant: NormQuant, prefill: bool) -> Activations:
     def gated(rows: Tensor) -> Tensor:
         gates, ups = rows.to(_precision(prefill)).chunk(2, -1)
         return (F.silu(gates) if activation == "silu" else gates.relu().square_()).mul_(ups)
 
-    return _finish(_by_segment(gated, gate_up[0], prefill), finish)
+    return _norm_quant(_by_segment(gated, gate_up[0], prefill), norm_quant)
 
 
 def locate(pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
@@ -149,7 +149,7 @@ def seen_slots(key_slots: Tensor, rows: Rows) -> Tensor:
     return seen if rows.starts is None else seen & (key_slots >= rows.starts[..., None])
 
 
-def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: bool) -> Activations:
+def attend(queries: Tensor, rows: Rows, cache: Tensor, norm_quant: NormQuant, prefill: bool) -> Activations:
     dtype, ends = _precision(prefill), (rows.slots[:, -1] + 1).tolist()
     masks = seen_slots(torch.arange(max(ends), device=cache.device), rows)
     queries = queries.to(dtype).unflatten(0, rows.slots.shape).transpose(1, 2)
@@ -160,7 +160,7 @@ def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: 
             keys, values = stored[None, :, : ends[index]].chunk(2, 1)
             mask = masks[index, :, : ends[index]]
             mixed.append(F.scaled_dot_product_attention(queries[index, None], keys, values, mask, enable_gqa=True))
-    return _finish(torch.cat(mixed).transpose(1, 2).flatten(2).flatten(0, 1), finish)
+    return _norm_quant(torch.cat(mixed).transpose(1, 2).flatten(2).flatten(0, 1), norm_quant)
 
 
 def perturb(logits: Tensor, positions: Tensor, sampler: Sampler) -> Tensor:
@@ -280,7 +280,7 @@ def rescore_candidates(
 def pair_chances(confidence: Tensor, scores: Tensor) -> Tensor:
     """The selector shares out the candidates' mass anew."""
     confidence = confidence[..., None, :]
-    return (confidence.clamp(min=LEAST_CHANCE).log() + scores).softmax(-1) * confidence.sum(-1, keepdim=True)
+    return (confidence.clamp(min=MIN_CHANCE).log() + scores).softmax(-1) * confidence.sum(-1, keepdim=True)
 
 
 def for_each_sequence(
@@ -323,9 +323,9 @@ def _rms_norm(values: Tensor, gain: Tensor, eps: float) -> Tensor:
     return values * (values.square().mean(-1, keepdim=True) + eps).rsqrt() * gain
 
 
-def _finish(values: Tensor, finish: Finish) -> Activations:
-    if finish.gain is not None:
-        values = _rms_norm(values, finish.gain, finish.eps)
-    if finish.dtype == torch.int8:
+def _norm_quant(values: Tensor, norm_quant: NormQuant) -> Activations:
+    if norm_quant.gain is not None:
+        values = _rms_norm(values, norm_quant.gain, norm_quant.eps)
+    if norm_quant.dtype == torch.int8:
         return Activations(*to_int8(values))
-    return Activations(values.to(finish.dtype), None)
+    return Activations(values.to(norm_quant.dtype), None)

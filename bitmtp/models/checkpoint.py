@@ -21,12 +21,12 @@ from bitmtp.models.chat import Chat
 from bitmtp.models.detection import AUTHORS_KEYS, authors_drafting
 from bitmtp.models.drafter import DRAFTER_FILE, DRAFTER_VERSION, Drafter, DrafterConfig
 from bitmtp.models.folder import GENERATION_FILE, ModelFolder
-from bitmtp.models.forms import Form, Packed, require_tensor
 from bitmtp.models.gguf.reader import GgufFile
 from bitmtp.models.model import FORMAT_VERSION, MARKER_KEY, Marker, Model, Origin, Storage, Weights
 from bitmtp.models.settings import WeightsKind
 from bitmtp.models.shards import Shards, Tensors, write_shards
 from bitmtp.models.source import Source
+from bitmtp.models.weight_formats import Packed, WeightFormat, require_tensor
 from bitmtp.quant.packing import PackedMatrix, Weight
 from bitmtp.quant.scheme import EMBEDDING, HEAD
 from bitmtp.schema import require_choice
@@ -58,11 +58,13 @@ class Checkpoint:
             drafting = marker.drafting if marker else authors_drafting(source, config)
             values = {key: value for key, value in config.items() if key not in AUTHORS_KEYS}
             architecture = Architecture.from_dict(values, ours=self.files.config_is_ours)
-            self.shards, self.form = self.files.tensors(source, architecture, marker, weights, drafting is not None)
+            self.shards, self.weight_format = self.files.tensors(
+                source, architecture, marker, weights, drafting is not None
+            )
         except ValidationError as error:
             raise BitMTPError(f"cannot use {source.name}: {one_line(error)}") from error
 
-        scheme = self.form.scheme if self.form else None
+        scheme = self.weight_format.scheme if self.weight_format else None
         if marker and marker.quantization and int8_activations is None:
             int8_activations = marker.quantization.int8_activations
         if scheme and int8_activations is not None:
@@ -80,12 +82,12 @@ class Checkpoint:
         if repeats_head and not torch.equal(self.shards.read(HEAD), self.shards.read(EMBEDDING)):
             raise BitMTPError(f"config.json ties the head, but {HEAD} differs from {EMBEDDING}")
         for name in names:
-            yield name, _read_tensor(self.shards, self.form, name, device)
+            yield name, _read_tensor(self.shards, self.weight_format, name, device)
 
 
-def _read_tensor(shards: Tensors, form: Form | None, name: str, device: torch.device) -> Weight:
-    if form and form.scheme.covers(name):
-        return form.read(shards, name, device)
+def _read_tensor(shards: Tensors, weight_format: WeightFormat | None, name: str, device: torch.device) -> Weight:
+    if weight_format and weight_format.scheme.covers(name):
+        return weight_format.read(shards, name, device)
     tensor = shards.read(name)
     if not tensor.is_floating_point():
         raise BitMTPError(f"tensor {name} in {shards.path} is {tensor.dtype}, not floating point")
@@ -107,13 +109,13 @@ def _read_drafter(folder: Path, model: Architecture) -> Drafter | None:
         config = DrafterConfig.model_validate(stated)
     except (json.JSONDecodeError, ValidationError) as error:
         raise BitMTPError(f"cannot use {path}: {one_line(error)}") from error
-    form, shapes = Packed(config.quantization), config.shapes(model)
+    weight_format, shapes = Packed(config.quantization), config.shapes(model)
     for name, shape in shapes.items():
-        require_tensor(shards, form, name, shape)
+        require_tensor(shards, weight_format, name, shape)
 
     def weights(device: torch.device) -> Weights:
         for name in shapes:
-            yield name, _read_tensor(shards, form, name, device)
+            yield name, _read_tensor(shards, weight_format, name, device)
 
     return Drafter(config, weights)
 

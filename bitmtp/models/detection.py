@@ -10,11 +10,11 @@ from torch import Tensor
 from bitmtp.errors import BitMTPError
 from bitmtp.files import read_json
 from bitmtp.models.architecture import Architecture, layer_tensor
-from bitmtp.models.forms import BitNetPacked, Form, Grid, Latent
 from bitmtp.models.model import Drafting
 from bitmtp.models.settings import WeightsKind
 from bitmtp.models.shards import Tensors
 from bitmtp.models.source import Source
+from bitmtp.models.weight_formats import BitNetPacked, Grid, Latent, WeightFormat
 from bitmtp.quant.scheme import EMBEDDING, Quantization
 from bitmtp.quant.ternary import RELEASE_NOISE, read_grid, ternarize
 
@@ -41,12 +41,12 @@ def authors_drafting(source: Source, config: dict[str, Any]) -> Drafting | None:
     )
 
 
-def detect_form(
+def detect_weight_format(
     source: Source, config: dict[str, Any], architecture: Architecture, shards: Tensors, kind: WeightsKind, drafts: bool
-) -> Form | None:
+) -> WeightFormat | None:
     """None for a float model."""
     if "quantization_config" in config:
-        return _bitnet_form(config["quantization_config"], architecture, shards, kind)
+        return _bitnet_format(config["quantization_config"], architecture, shards, kind)
     if kind == "float":
         return None
     for name in (PROBE, EMBEDDING):
@@ -75,7 +75,9 @@ def detect_form(
     return None
 
 
-def _bitnet_form(stated: dict[str, Any], architecture: Architecture, shards: Tensors, kind: WeightsKind) -> Form | None:
+def _bitnet_format(
+    stated: dict[str, Any], architecture: Architecture, shards: Tensors, kind: WeightsKind
+) -> WeightFormat | None:
     layer, mode = stated.get("linear_class", "bitlinear"), stated.get("quantization_mode", "offline")
     unsupported = {
         "quant_method": stated.get("quant_method") != "bitnet",

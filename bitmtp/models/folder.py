@@ -7,12 +7,12 @@ from typing import Any
 from bitmtp.files import read_json
 from bitmtp.models.architecture import Architecture
 from bitmtp.models.chat import Chat
-from bitmtp.models.detection import detect_form
-from bitmtp.models.forms import Form, Grid, Packed, require_model
+from bitmtp.models.detection import detect_weight_format
 from bitmtp.models.model import MARKER_KEY, Marker
 from bitmtp.models.settings import WeightsKind
 from bitmtp.models.shards import Shards, Tensors
 from bitmtp.models.source import LICENCE_FILES, Source
+from bitmtp.models.weight_formats import Grid, Packed, WeightFormat, require_model
 
 GENERATION_FILE = "generation_config.json"
 
@@ -38,14 +38,14 @@ class ModelFolder:
 
     def tensors(
         self, source: Source, architecture: Architecture, marker: Marker | None, weights: WeightsKind, drafts: bool
-    ) -> tuple[Tensors, Form | None]:
-        """With their shapes checked, and the form of the ternary ones: None for a float model."""
+    ) -> tuple[Tensors, WeightFormat | None]:
+        """With their shapes checked, and the format of the ternary ones: None for a float model."""
         packed = marker is not None and marker.storage == "packed"
         shards = Shards(self.path, Packed.STEM if packed else "model")
-        form: Form | None
+        weight_format: WeightFormat | None
         if marker and (packed or weights == "auto"):
-            form = (Packed if packed else Grid)(marker.quantization) if marker.quantization else None
+            weight_format = (Packed if packed else Grid)(marker.quantization) if marker.quantization else None
         else:
-            form = detect_form(source, self.config, architecture, shards, weights, drafts)
-        require_model(shards, form, architecture)
-        return shards, form
+            weight_format = detect_weight_format(source, self.config, architecture, shards, weights, drafts)
+        require_model(shards, weight_format, architecture)
+        return shards, weight_format

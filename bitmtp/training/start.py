@@ -13,10 +13,10 @@ from bitmtp.models.architecture import Architecture
 from bitmtp.models.chat import Chat
 from bitmtp.models.checkpoint import Checkpoint, ModelFiles
 from bitmtp.models.drafter import new_drafter_config
-from bitmtp.models.forms import Latent
 from bitmtp.models.model import Drafting, Model, block_size_of, new_quantization, rounded_weights
 from bitmtp.models.settings import ModelSettings
 from bitmtp.models.source import MODEL_FOLDER
+from bitmtp.models.weight_formats import Latent
 from bitmtp.quant.latents import invent_latents
 from bitmtp.quant.packing import PackedMatrix, separable_rows
 from bitmtp.quant.scheme import Quantization
@@ -113,7 +113,7 @@ def from_checkpoint(
         scheme = scheme.model_copy(update={"rule": "absmax"})  # `invent_latents` cannot invert "fitted"
 
     def stored_latent(name: str) -> Tensor | None:
-        if not isinstance(checkpoint.form, Latent):
+        if not isinstance(checkpoint.weight_format, Latent):
             return run_latents.get(name)
         latent = checkpoint.shards.read(name)
         # Weights that are already ternary are not usable as latents, since no code would ever flip.

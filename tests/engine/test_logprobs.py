@@ -59,9 +59,9 @@ def test_logprobs_are_the_same_in_every_lossless_mode_and_change_no_token(drafte
 def test_a_shortlisted_head_gives_whole_logprobs(tmp_path, device, monkeypatch):
     bonsai(tmp_path)
     whole = Engine.from_pretrained(tmp_path, device, weights="float").generate([5, 6, 7], "ar", 6, logprobs=4)
-    monkeypatch.setattr("bitmtp.engine.transformer.SCREEN_FROM", 0)
+    monkeypatch.setattr("bitmtp.engine.transformer.SHORTLIST_FROM", 0)
     engine = Engine.from_pretrained(tmp_path, device, weights="float")
-    assert engine.transformer.screen and engine.generate([5, 6, 7], "ar", 6, logprobs=4).logprobs == whole.logprobs
+    assert engine.transformer.shortlist and engine.generate([5, 6, 7], "ar", 6, logprobs=4).logprobs == whole.logprobs
 
 
 @pytest.mark.parametrize("device", DEVICES)

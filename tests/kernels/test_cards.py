@@ -37,8 +37,8 @@ def test_any_shape_on_any_card_gets_sound_tiles(multiprocessors, rows, outputs, 
     with patch.object(tiles, "card", return_value=launch.Card(multiprocessors, 0, False)):
         narrowest, chosen = (tiles.ternary_tiles(n, outputs, steps, 1, gated, False) for n in (1, rows))
     assert (chosen.fold or chosen.span) == narrowest.span  # the same sums
-    assert chosen.span * (chosen.parts - 1) < steps <= chosen.span * chosen.parts
-    assert chosen.parts == 1 or not gated
+    assert chosen.span * (chosen.split_k - 1) < steps <= chosen.span * chosen.split_k
+    assert chosen.split_k == 1 or not gated
     assert not chosen.preload or chosen.span * 128 * chosen.rows <= 99 * 1024  # its inputs, in shared memory
 
 

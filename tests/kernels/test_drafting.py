@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bitmtp.kernels import reference
-from bitmtp.kernels.operands import LONGEST_MATCH, PAGE, Accepted, Cache, Contexts, Finish, Lookup, Rows, Selector
+from bitmtp.kernels.operands import LONGEST_MATCH, PAGE, Accepted, Cache, Contexts, Lookup, NormQuant, Rows, Selector
 from bitmtp.models.model import pack_matrix
 from bitmtp.quant.scheme import Quantization
 from tests.helpers import DEVICE, HALF, ON_GPU, page_tables, random_cache, relative_error, stream
@@ -48,7 +48,7 @@ def move_path(source, target, rows, paths):
 def test_a_trees_rows_have_the_bits_of_plain_decoding(tensor_core_sums, kernels, heads, kv_heads, size, dtype):
     """Its depths cross the end of a chunk, and on a GPU also come after a whole round of the splits."""
     ops, device = import_module(f"bitmtp.kernels.{kernels}"), DEVICE if kernels == "triton" else "cpu"
-    on_gpu, finish = device == "cuda", Finish(None, 0.0, dtype)
+    on_gpu, norm_quant = device == "cuda", NormQuant(None, 0.0, dtype)
     parents = PARENTS + on_gpu * [random.Random(row).randrange(row) for row in range(len(PARENTS), 32)]
     for cached in (
         [[0, 62], [1022, 1100], [64, 2047], [120, 3000], [0, 62, 1022, 1100] * 12]
@@ -58,11 +58,11 @@ def test_a_trees_rows_have_the_bits_of_plain_decoding(tensor_core_sums, kernels,
         rows = tree_rows(cached, device, parents)
         cache = random_cache(rows, kv_heads, size, dtype)
         queries = torch.randn(len(cached), len(parents), heads, size, device=device).to(dtype)
-        mixed = ops.attend(queries.flatten(0, 1), rows, cache, finish, False).values.unflatten(0, rows.slots.shape)
+        mixed = ops.attend(queries.flatten(0, 1), rows, cache, norm_quant, False).values.unflatten(0, rows.slots.shape)
         for row in range(len(parents)) if on_gpu else (0, 4, 7, 10):
             plain, path, at = cache.clone(), path_to(row, parents), rows.positions[:, row : row + 1].clone()
             move_path(cache, plain, rows, [path] * len(cached))
-            alone = ops.attend(queries[:, row].contiguous(), Rows(at, at, at, at, rows.pages), plain, finish, False)
+            alone = ops.attend(queries[:, row].contiguous(), Rows(at, at, at, at, rows.pages), plain, norm_quant, False)
             assert torch.equal(mixed[:, row], alone.values), (cached, row)
 
 
@@ -70,25 +70,26 @@ def test_a_trees_rows_have_the_bits_of_plain_decoding(tensor_core_sums, kernels,
 def test_a_tree_has_the_same_bits_in_a_large_batch(tensor_core_sums, monkeypatch, heads, size):
     """Its slots cross the end of a chunk, also from the last split to the first."""
     cached = [0, 62, 1023, 1087, 2100] if ON_GPU else [62, 1023]
-    rows, finish = tree_rows(cached, DEVICE, PARENTS[:4]), Finish(None, 0.0, torch.float32)
+    rows, norm_quant = tree_rows(cached, DEVICE, PARENTS[:4]), NormQuant(None, 0.0, torch.float32)
     queries, cache = (
         torch.randn(4 * len(cached), heads, size, device=DEVICE).to(HALF),
         random_cache(rows, 1, size, HALF),
     )
-    expected = triton.attend(queries, rows, cache, finish, False).values
+    expected = triton.attend(queries, rows, cache, norm_quant, False).values
     for workers in (1, 2, 16) if ON_GPU else (2,):
         stream(monkeypatch, workers, kv_heads=len(cached))
-        assert torch.equal(triton.attend(queries, rows, cache, finish, False).values, expected)
+        assert torch.equal(triton.attend(queries, rows, cache, norm_quant, False).values, expected)
 
 
 @pytest.mark.parametrize("kernels", ["numba", "reference", "triton"])
 def test_a_window_hides_the_keys_before_it(kernels):
     ops, device = import_module(f"bitmtp.kernels.{kernels}"), DEVICE if kernels == "triton" else "cpu"
     slots, pages = 190 + torch.arange(5, device=device)[None], page_tables([190], device)
-    rows, finish = Rows(slots, slots, slots, slots, pages, starts=0 * slots + 128), Finish(None, 0.0, torch.float32)
+    rows = Rows(slots, slots, slots, slots, pages, starts=0 * slots + 128)
+    norm_quant = NormQuant(None, 0.0, torch.float32)
     cache, queries = random_cache(rows, 1, 16), torch.randn(5, 2, 16, device=device)
-    mixed = ops.attend(queries, rows, cache, finish, False)
-    expected = reference.attend(queries, Rows(*[slots - 128] * 4, pages[:, 2:]), cache, finish, False)
+    mixed = ops.attend(queries, rows, cache, norm_quant, False)
+    expected = reference.attend(queries, Rows(*[slots - 128] * 4, pages[:, 2:]), cache, norm_quant, False)
     assert relative_error(mixed.values, expected.values) < 1e-5
 
 

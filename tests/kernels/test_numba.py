@@ -11,13 +11,13 @@ import torch
 
 from bitmtp.kernels import numba, reference
 from bitmtp.kernels.numba import lanes, softmax
-from bitmtp.kernels.operands import EXCLUDED, Activations, Finish, Rows
+from bitmtp.kernels.operands import EXCLUDED, Activations, NormQuant, Rows
 from bitmtp.quant.activations import to_int8
 from bitmtp.quant.packing import PackedMatrix
 from bitmtp.quant.ternary import Ternary
 from tests.helpers import ROOT, assert_same_activations, chain_and_blocks, random_cache, relative_error
 
-INT8, FLOAT = Finish(None, 0.0, torch.int8), Finish(None, 0.0, torch.float32)
+INT8, FLOAT = NormQuant(None, 0.0, torch.int8), NormQuant(None, 0.0, torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -83,11 +83,11 @@ def test_attention_is_right_and_the_same_alone(heads, kv_heads, size):
 def test_add_residual_is_right_and_the_same_alone(dtype, normed):
     hidden, update = torch.randn(5, 203), torch.randn(1, 5, 203)
     hidden[1] = update[0, 1] = 0  # a silent row has no largest value to divide by
-    finish, ours = Finish(torch.randn(203) if normed else None, 1e-6, dtype), hidden.clone()
-    wide = numba.add_residual(ours, update, finish)
-    assert_same_activations(wide, reference.add_residual(hidden, update, finish))
+    norm_quant, ours = NormQuant(torch.randn(203) if normed else None, 1e-6, dtype), hidden.clone()
+    wide = numba.add_residual(ours, update, norm_quant)
+    assert_same_activations(wide, reference.add_residual(hidden, update, norm_quant))
     assert torch.equal(ours, hidden) and wide.values.data_ptr() != ours.data_ptr()
-    assert torch.equal(numba.add_residual(ours[3:4], None, finish).values, wide.values[3:4])
+    assert torch.equal(numba.add_residual(ours[3:4], None, norm_quant).values, wide.values[3:4])
 
 
 @pytest.mark.parametrize("activation", ["silu", "relu2"])

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from bitmtp.kernels import reference
-from bitmtp.kernels.operands import EXCLUDED, Activations, Finish, Rows, Sampler
+from bitmtp.kernels.operands import EXCLUDED, Activations, NormQuant, Rows, Sampler
 from bitmtp.models.architecture import Architecture
 from bitmtp.models.model import new_quantization, pack_matrix
 from bitmtp.quant.activations import to_int8
@@ -137,8 +137,10 @@ def smollm2():
 @pytest.mark.parametrize("parts", [0, 4])
 def test_add_residual(model, parts, dtype):
     hidden, update = randn(5, model.hidden_size), randn(parts, 5, model.hidden_size) if parts else None
-    finish, ours = Finish(randn(model.hidden_size), 1e-6, dtype), hidden.clone()
-    assert_same_activations(triton.add_residual(ours, update, finish), reference.add_residual(hidden, update, finish))
+    norm_quant, ours = NormQuant(randn(model.hidden_size), 1e-6, dtype), hidden.clone()
+    assert_same_activations(
+        triton.add_residual(ours, update, norm_quant), reference.add_residual(hidden, update, norm_quant)
+    )
     assert relative_error(ours, hidden) < 1e-6
 
 
@@ -148,23 +150,23 @@ def test_gate(model, activation, normed):
     weight = pack_matrix(randn(2 * inner, hidden) / hidden**0.5, model.scheme, DEVICE)
     x = Activations(*to_int8(randn(max(WIDTHS), hidden)))
     x.values[1] = 0  # a silent row has no largest value to divide by
-    finish = Finish(randn(inner) if normed else None, 1e-5, torch.int8)
+    norm_quant = NormQuant(randn(inner) if normed else None, 1e-5, torch.int8)
     for prefill in (True, False):
-        widest = triton.gate(x, weight, activation, finish, prefill)
-        assert_same_activations(widest, reference.gate(x, weight, activation, finish, False))
+        widest = triton.gate(x, weight, activation, norm_quant, prefill)
+        assert_same_activations(widest, reference.gate(x, weight, activation, norm_quant, False))
     for width in WIDTHS[:-1]:
-        narrow = triton.gate(first_rows(x, width), weight, activation, finish, False)
+        narrow = triton.gate(first_rows(x, width), weight, activation, norm_quant, False)
         assert all(map(torch.equal, narrow, first_rows(widest, width)))
 
 
 def test_a_dense_gate_is_right_and_the_same_at_every_width():
     weight, x = randn(2 * 96, 576, dtype=HALF) / 24, Activations(randn(70, 576, dtype=HALF), None)
-    finish = Finish(None, 0.0, HALF)
-    widest = triton.gate(x, weight, "silu", finish, False)
-    assert_same_activations(widest, reference.gate(x, weight, "silu", finish, False), 1e-2)
+    norm_quant = NormQuant(None, 0.0, HALF)
+    widest = triton.gate(x, weight, "silu", norm_quant, False)
+    assert_same_activations(widest, reference.gate(x, weight, "silu", norm_quant, False), 1e-2)
     for width in (1, 29):
         assert torch.equal(
-            triton.gate(first_rows(x, width), weight, "silu", finish, False).values, widest.values[:width]
+            triton.gate(first_rows(x, width), weight, "silu", norm_quant, False).values, widest.values[:width]
         )
 
 
@@ -196,9 +198,9 @@ def test_attend(model, prefill, dtype, tolerance):
     heads, size, batch = model.num_attention_heads, model.head_dim, len(rows.slots)
     queries = randn(11 * batch, heads, size, dtype=dtype)
     cache = random_cache(rows, model.num_key_value_heads, size, dtype)
-    finish = Finish(randn(heads * size) if model.model_type == "bitnet" else None, 1e-5, torch.int8)
-    expected = reference.attend(queries, rows, cache, finish, False)
-    assert_same_activations(triton.attend(queries, rows, cache, finish, prefill), expected, tolerance)
+    norm_quant = NormQuant(randn(heads * size) if model.model_type == "bitnet" else None, 1e-5, torch.int8)
+    expected = reference.attend(queries, rows, cache, norm_quant, False)
+    assert_same_activations(triton.attend(queries, rows, cache, norm_quant, prefill), expected, tolerance)
 
 
 @pytest.mark.parametrize("cached", [60, 1020, 2300] if ON_GPU else [1021])
@@ -208,28 +210,30 @@ def test_attention_has_the_same_bits_alone_and_in_a_wide_pass(model, cached):
         heads, model.num_key_value_heads = heads // model.num_key_value_heads, 1
     rows, queries = chain_and_blocks([cached]), randn(11, heads, size, dtype=HALF)
     cache = random_cache(rows, model.num_key_value_heads, size, HALF)
-    finish = Finish(None, 0.0, torch.float32)
-    wide = triton.attend(queries, rows, cache, finish, False).values
-    assert relative_error(wide, reference.attend(queries, rows, cache, finish, False).values) < 5e-3
+    norm_quant = NormQuant(None, 0.0, torch.float32)
+    wide = triton.attend(queries, rows, cache, norm_quant, False).values
+    assert relative_error(wide, reference.attend(queries, rows, cache, norm_quant, False).values) < 5e-3
     for size, width in [(3, 11), (40, 11), (40, 4), (300, 1)] if ON_GPU else ():  # a batch compiles to other code
         batch = Rows(*(field[:, :width].repeat(size, 1) for field in rows[:4]), rows.pages.repeat(size, 1))
-        mixed = triton.attend(queries[:width].repeat(size, 1, 1), batch, cache, finish, False).values
+        mixed = triton.attend(queries[:width].repeat(size, 1, 1), batch, cache, norm_quant, False).values
         assert torch.equal(mixed[-width:], wide[:width])
     for row in range(5):
         alone = Rows(*(field[:, row : row + 1].clone() for field in rows[:4]), rows.pages)
-        assert torch.equal(triton.attend(queries[row : row + 1], alone, cache, finish, False).values[0], wide[row])
+        assert torch.equal(triton.attend(queries[row : row + 1], alone, cache, norm_quant, False).values[0], wide[row])
 
 
 def test_a_program_that_takes_several_splits_gives_the_bits_of_one_for_each(monkeypatch):
-    slots, finish = torch.tensor([[0], [130], [270]], device=DEVICE), Finish(None, 0.0, torch.float32)
+    slots, norm_quant = torch.tensor([[0], [130], [270]], device=DEVICE), NormQuant(None, 0.0, torch.float32)
     rows = Rows(slots, slots, slots, slots, page_tables([270] * 3))
     queries, cache = randn(3, 2, 16, dtype=HALF), random_cache(rows, 1, 16, HALF)
     with monkeypatch.context() as patch:
         stream(patch, workers=2, kv_heads=3)
-        batched = triton.attend(queries, rows, cache, finish, False).values
+        batched = triton.attend(queries, rows, cache, norm_quant, False).values
     for index in range(3):
         alone = Rows(*(field[index, None].clone() for field in rows[:5]))
-        assert torch.equal(triton.attend(queries[index, None], alone, cache, finish, False).values[0], batched[index])
+        assert torch.equal(
+            triton.attend(queries[index, None], alone, cache, norm_quant, False).values[0], batched[index]
+        )
 
 
 def test_embed(model):

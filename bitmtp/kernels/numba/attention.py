@@ -10,19 +10,19 @@ from torch import Tensor
 from bitmtp.kernels import reference
 from bitmtp.kernels.numba.lanes import DENSE_STRIP, weighted_sum
 from bitmtp.kernels.numba.matmul import dot_products
-from bitmtp.kernels.numba.rowwise import norm_and_cast
+from bitmtp.kernels.numba.rowwise import apply_norm_quant
 from bitmtp.kernels.numba.softmax import softmax_terms
 from bitmtp.kernels.numba.threads import compiled, run, threaded
-from bitmtp.kernels.operands import PAGE, Activations, Finish, Rows
+from bitmtp.kernels.operands import PAGE, Activations, NormQuant, Rows
 
 NONE = torch.zeros(0, 0, dtype=torch.int64)  # for a field that the rows lack
 
 
-def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: bool) -> Activations:
+def attend(queries: Tensor, rows: Rows, cache: Tensor, norm_quant: NormQuant, prefill: bool) -> Activations:
     if prefill or cache.dtype != torch.float32:
-        return reference.attend(queries, rows, cache, finish, prefill)
+        return reference.attend(queries, rows, cache, norm_quant, prefill)
     mixed = run(_attention, queries, cache, *(NONE if field is None else field for field in rows[1:]))
-    return norm_and_cast(mixed.flatten(1), finish)
+    return apply_norm_quant(mixed.flatten(1), norm_quant)
 
 
 @compiled

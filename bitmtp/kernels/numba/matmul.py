@@ -12,9 +12,9 @@ from bitmtp.kernels import reference
 from bitmtp.kernels.numba.lanes import DENSE_STRIP, LANES, STRIP, dense_tile, ternary_tile
 from bitmtp.kernels.numba.rowwise import activate
 from bitmtp.kernels.numba.threads import compiled, compiled_in_any_order, run, threaded
-from bitmtp.kernels.operands import Activations, Finish
+from bitmtp.kernels.operands import Activations, NormQuant
 from bitmtp.quant.packing import PackedMatrix, Weight
-from bitmtp.quant.screen import Screen
+from bitmtp.quant.shortlist import Shortlist
 
 ROWS_AT_ONCE = 4  # they share the loading and unpacking of weights
 DENSE_BLOCK = 32  # outputs: the unit in which threads share a dense product
@@ -30,8 +30,8 @@ class Strips(NamedTuple):
     outputs: int
 
 
-def prepare(weight: Weight, finish: Finish) -> Weight | Strips:
-    if not isinstance(weight, PackedMatrix) or finish.dtype != torch.int8:
+def prepare(weight: Weight, norm_quant: NormQuant) -> Weight | Strips:
+    if not isinstance(weight, PackedMatrix) or norm_quant.dtype != torch.int8:
         return weight
     groups, outputs, size = weight.codes.shape
     padding = -outputs % STRIP
@@ -43,10 +43,10 @@ def prepare(weight: Weight, finish: Finish) -> Weight | Strips:
     return Strips(words, scales.contiguous(), outputs)
 
 
-def linear(x: Activations, weight: Weight | Strips | Screen, prefill: bool) -> Tensor:
+def linear(x: Activations, weight: Weight | Strips | Shortlist, prefill: bool) -> Tensor:
     if isinstance(weight, Strips):
         out = run(_ternary_product, *x, weight.words, weight.scales)[:, : weight.outputs]
-    elif isinstance(weight, Screen):
+    elif isinstance(weight, Shortlist):
         out = run(_int8_product, x.values.float(), weight.codes) * weight.scales
         out = out if x.scales is None else out * x.scales
     elif isinstance(weight, PackedMatrix) or x.values.dtype != torch.float32:
@@ -57,8 +57,8 @@ def linear(x: Activations, weight: Weight | Strips | Screen, prefill: bool) -> T
     return out[None]
 
 
-def gate(x: Activations, weight: Weight | Strips, activation: str, finish: Finish, prefill: bool) -> Activations:
-    return activate(linear(x, weight, prefill), activation, finish)
+def gate(x: Activations, weight: Weight | Strips, activation: str, norm_quant: NormQuant, prefill: bool) -> Activations:
+    return activate(linear(x, weight, prefill), activation, norm_quant)
 
 
 @threaded

@@ -9,28 +9,28 @@ from torch import Tensor
 from bitmtp.kernels import reference
 from bitmtp.kernels.numba.softmax import exp
 from bitmtp.kernels.numba.threads import compiled, compiled_in_any_order, run_serially
-from bitmtp.kernels.operands import PAGE, Activations, Finish, Rows
+from bitmtp.kernels.operands import PAGE, Activations, NormQuant, Rows
 from bitmtp.quant.activations import INT8_MAX, SMALLEST_RANGE
 
 NO_GAINS = torch.zeros(0, 0)
 
 
-def add_residual(hidden: Tensor, update: Tensor | None, finish: Finish) -> Activations:
+def add_residual(hidden: Tensor, update: Tensor | None, norm_quant: NormQuant) -> Activations:
     if update is not None:
         hidden += update[0]  # no CPU matmul is split along K
-    return norm_and_cast(hidden, finish)
+    return apply_norm_quant(hidden, norm_quant)
 
 
-def norm_and_cast(values: Tensor, finish: Finish) -> Activations:
-    if finish.gain is not None:
-        values = run_serially(_rms_norm_rows, values, finish.gain, finish.eps)
-    if finish.dtype == torch.int8:
+def apply_norm_quant(values: Tensor, norm_quant: NormQuant) -> Activations:
+    if norm_quant.gain is not None:
+        values = run_serially(_rms_norm_rows, values, norm_quant.gain, norm_quant.eps)
+    if norm_quant.dtype == torch.int8:
         return Activations(*run_serially(_to_int8, values))
-    return Activations(values.to(finish.dtype, copy=True), None)  # the residual stream changes in place
+    return Activations(values.to(norm_quant.dtype, copy=True), None)  # the residual stream changes in place
 
 
-def activate(gate_up: Tensor, activation: str, finish: Finish) -> Activations:
-    return norm_and_cast(run_serially(_gated, gate_up[0], activation == "silu"), finish)
+def activate(gate_up: Tensor, activation: str, norm_quant: NormQuant) -> Activations:
+    return apply_norm_quant(run_serially(_gated, gate_up[0], activation == "silu"), norm_quant)
 
 
 def rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: Rows, cache: Tensor) -> Tensor:

@@ -19,14 +19,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bitmtp.kernels.operands import Activations, Finish, Rows
+from bitmtp.kernels.operands import Activations, NormQuant, Rows
 from bitmtp.kernels.triton.launch import INTERPRETED, NO_SCORE, card, launch, let_next_start, prefetch, wait_for_inputs
 from bitmtp.kernels.triton.paging import PAGE, locate
 from bitmtp.kernels.triton.rowwise import empty_activations, finish_row, row_options
 
 SPLITS = 16
 SEGMENT = 32  # rows of a prompt: with two heads to a KV head, they fill a tile of queries
-MOST_CHUNK_BYTES = 16384  # of keys, and of queries too
+MAX_CHUNK_BYTES = 16384  # of keys, and of queries too
 STREAM_FROM, STREAMED_QUERIES = 96, 16  # the fewest KV heads over a batch, and the most queries for each
 WORKERS, TREE_WORKERS = 15, 2  # for each multiprocessor, to even out lengths; a tree's leaves add programs of their own
 PREFETCH = tl.constexpr(64)  # values in a cache line
@@ -42,10 +42,10 @@ class Schedule(NamedTuple):
     registers: int | None = None
 
 
-def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: bool) -> Activations:
+def attend(queries: Tensor, rows: Rows, cache: Tensor, norm_quant: NormQuant, prefill: bool) -> Activations:
     count, heads, size = queries.shape
     (batch, width), kv_heads = rows.slots.shape, cache.shape[1] // 2
-    splits, chunk = 1 if prefill else SPLITS, min(PAGE.value, MOST_CHUNK_BYTES // (size * cache.itemsize))
+    splits, chunk = 1 if prefill else SPLITS, min(PAGE.value, MAX_CHUNK_BYTES // (size * cache.itemsize))
     means = queries.new_empty(count, splits, heads, size)
     log_weights = queries.new_empty(count, splits, heads, dtype=torch.float32)
     sharing, tree_rows = width * heads // kv_heads, 0 if rows.ancestors is None else width
@@ -59,11 +59,11 @@ def attend(queries: Tensor, rows: Rows, cache: Tensor, finish: Finish, prefill: 
         CHUNK=chunk, SPLITS=splits, STREAMS=plan.streams, KEY_AXIS=plan.key_axis, num_stages=plan.stages,
         maxnreg=plan.registers,
     )  # fmt: skip
-    out = empty_activations(count, heads * size, finish, queries.device)
+    out = empty_activations(count, heads * size, norm_quant, queries.device)
     launch(
         _merge_kernel, (count,), means, log_weights, rows.positions if tree_rows else rows.slots, rows.starts,
-        finish.gain, *out, finish.eps, HEADS=heads, HEAD_BLOCK=triton.next_power_of_2(heads), SIZE=size, CHUNK=chunk,
-        SPLITS=splits, **row_options(heads * size),
+        norm_quant.gain, *out, norm_quant.eps, HEADS=heads, HEAD_BLOCK=triton.next_power_of_2(heads), SIZE=size,
+        CHUNK=chunk, SPLITS=splits, **row_options(heads * size),
     )  # fmt: skip
     return out
 

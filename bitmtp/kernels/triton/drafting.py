@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from bitmtp.kernels import operands
-from bitmtp.kernels.operands import Accepted, Activations, Cache, Contexts, Finish, Lookup, Rows, Selector
+from bitmtp.kernels.operands import Accepted, Activations, Cache, Contexts, Lookup, NormQuant, Rows, Selector
 from bitmtp.kernels.triton.launch import launch, let_next_start, wait_for_inputs
 from bitmtp.kernels.triton.paging import PAGE, locate
 from bitmtp.kernels.triton.rowwise import empty_activations, row_options, store_int8, sum_and_max, sum_parts
@@ -16,7 +16,7 @@ from bitmtp.kernels.triton.vocabulary import table_arguments, table_row
 
 SEARCHED_AT_ONCE = 1024  # tokens
 LONGEST_MATCH = tl.constexpr(operands.LONGEST_MATCH)
-CONCAT_EPS, LEAST_CHANCE = tl.constexpr(operands.CONCAT_EPS), tl.constexpr(operands.LEAST_CHANCE)
+CONCAT_EPS, MIN_CHANCE = tl.constexpr(operands.CONCAT_EPS), tl.constexpr(operands.MIN_CHANCE)
 COPY_BIAS = tl.constexpr(operands.COPY_BIAS)
 
 
@@ -45,7 +45,7 @@ def norm_concat(parts: Sequence[Tensor | Lookup], centres: Tensor | None) -> Act
         rows, size, device = first.indices.numel(), first.table.shape[1], first.indices.device
     else:
         (rows, size), device = first.shape, first.device
-    out = empty_activations(rows, len(parts) * size, Finish(None, 0.0, torch.int8), device)
+    out = empty_activations(rows, len(parts) * size, NormQuant(None, 0.0, torch.int8), device)
     sources = tuple(
         (table_arguments(part.table), part.indices) if isinstance(part, Lookup) else (table_arguments(part),)
         for part in parts
@@ -59,7 +59,7 @@ def norm_concat(parts: Sequence[Tensor | Lookup], centres: Tensor | None) -> Act
 def raise_hints(logits: Tensor, gates: Tensor, selector: Selector, hints: Tensor, matched: Tensor) -> None:
     launch(
         _raise_hints_kernel, (len(logits),), logits, gates, selector.copy, hints, matched, VOCABULARY=logits.shape[1],
-        PARTS=len(gates), RANK=gates.shape[2], DRAFTS=hints.shape[1], num_warps=1,
+        SPLIT_K=len(gates), RANK=gates.shape[2], DRAFTS=hints.shape[1], num_warps=1,
     )  # fmt: skip
 
 
@@ -70,7 +70,7 @@ def rescore_candidates(
     candidates, chances = tokens.new_empty(batch, drafts * count), confidence.new_empty(batch, drafts * count * count)
     launch(
         _rescore_kernel, (rows,), tokens, confidence, gates, selector.previous, selector.candidate, newest, candidates,
-        chances, PARTS=len(gates), RANK=gates.shape[2], DRAFTS=drafts, COUNT=count,
+        chances, SPLIT_K=len(gates), RANK=gates.shape[2], DRAFTS=drafts, COUNT=count,
     )  # fmt: skip
     return candidates, chances
 
@@ -159,21 +159,21 @@ def _norm_concat_kernel(
 
 
 @triton.jit
-def _gate(gates: tl.tensor, PARTS: tl.constexpr, RANK: tl.constexpr) -> tl.tensor:
+def _gate(gates: tl.tensor, SPLIT_K: tl.constexpr, RANK: tl.constexpr) -> tl.tensor:
     k = tl.arange(0, RANK)
-    return sum_parts(gates + tl.program_id(0) * RANK + k, k < RANK, tl.num_programs(0) * RANK, PARTS)
+    return sum_parts(gates + tl.program_id(0) * RANK + k, k < RANK, tl.num_programs(0) * RANK, SPLIT_K)
 
 
 @triton.jit
 def _raise_hints_kernel(
     logits: tl.tensor, gates: tl.tensor, copy: tl.tensor, hints: tl.tensor, matched: tl.tensor,
-    VOCABULARY: tl.constexpr, PARTS: tl.constexpr, RANK: tl.constexpr, DRAFTS: tl.constexpr, PDL: tl.constexpr,
+    VOCABULARY: tl.constexpr, SPLIT_K: tl.constexpr, RANK: tl.constexpr, DRAFTS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(PDL)
     row, weights = tl.program_id(0), tl.load(copy + tl.arange(0, RANK))
     at, is_match = logits + row * VOCABULARY + tl.load(hints + row), tl.load(matched + row // DRAFTS) > 0
     wait_for_inputs(PDL)
-    x = tl.sum(_gate(gates, PARTS, RANK) * weights) + COPY_BIAS
+    x = tl.sum(_gate(gates, SPLIT_K, RANK) * weights) + COPY_BIAS
     tl.store(at, tl.load(at) + tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x))), mask=is_match)
 
 
@@ -181,7 +181,7 @@ def _raise_hints_kernel(
 def _rescore_kernel(
     tokens: tl.tensor, confidence: tl.tensor, gates: tl.tensor, as_previous: tl.tensor, as_candidate: tl.tensor,
     newest: tl.tensor, candidates: tl.tensor, chances: tl.tensor,
-    PARTS: tl.constexpr, RANK: tl.constexpr, DRAFTS: tl.constexpr, COUNT: tl.constexpr, PDL: tl.constexpr,
+    SPLIT_K: tl.constexpr, RANK: tl.constexpr, DRAFTS: tl.constexpr, COUNT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(PDL)
     row, rank, k = tl.program_id(0), tl.arange(0, COUNT), tl.arange(0, RANK)[None, :]
@@ -189,10 +189,10 @@ def _rescore_kernel(
     wait_for_inputs(PDL)
     own, shares = tl.load(tokens + at), tl.load(confidence + at)
     previous = tl.where(row % DRAFTS > 0, tl.load(tokens + tl.maximum(at - 1, 0)), before)
-    gated = tl.load(as_previous + previous[:, None] * RANK + k).to(tl.float32) + _gate(gates, PARTS, RANK)[None, :]
+    gated = tl.load(as_previous + previous[:, None] * RANK + k).to(tl.float32) + _gate(gates, SPLIT_K, RANK)[None, :]
     vectors = tl.load(as_candidate + own[:, None] * RANK + k).to(tl.float32)
     scores = tl.dot(gated * tl.sigmoid(gated), vectors.T)
-    scores += tl.log(tl.maximum(shares, LEAST_CHANCE))[None, :]
+    scores += tl.log(tl.maximum(shares, MIN_CHANCE))[None, :]
     odds = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
     tl.store(candidates + row * COUNT + rank, own)
     pair = (row * COUNT + rank[:, None]) * COUNT + rank[None, :]

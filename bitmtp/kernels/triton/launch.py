@@ -46,10 +46,10 @@ def card() -> Card:
     return Card(gpu.multi_processor_count, gpu.shared_memory_per_multiprocessor, generation >= 90)
 
 
-def launch(kernel: triton.JITFunction, grid: tuple[int, ...], *args: Any, early: bool = True, **options: Any) -> None:
+def launch(kernel: triton.JITFunction, grid: tuple[int, ...], *args: Any, pdl: bool = True, **options: Any) -> None:
     able = card().dependent_launch
     # Fused multiply-adds decide the last bits, and Triton's default for them differs between releases.
-    options |= {"PDL": able, "launch_pdl": able and early, "enable_fp_fusion": True}
+    options |= {"PDL": able, "launch_pdl": able and pdl, "enable_fp_fusion": True}
     if (compiling := _compiling.get()) is None:
         kernel[grid](*args, **options)
         return

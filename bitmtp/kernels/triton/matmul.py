@@ -5,29 +5,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bitmtp.kernels.operands import Activations, Finish
+from bitmtp.kernels.operands import Activations, NormQuant
 from bitmtp.kernels.triton.launch import claim_shared_memory, launch, let_next_start, prefetch, wait_for_inputs
 from bitmtp.kernels.triton.rowwise import add_residual
 from bitmtp.kernels.triton.tiles import DENSE_STEP_BYTES, dense_tiles, ternary_options, ternary_tiles
 from bitmtp.kernels.triton.unpacking import load_in_place, unpack
 from bitmtp.quant.packing import PackedMatrix, Weight
-from bitmtp.quant.screen import Screen
+from bitmtp.quant.shortlist import Shortlist
 
 ALL_REGISTERS = 255  # a thread's limit; with it, the assembler issues all of a preload's loads at once
 
 
-def linear(x: Activations, weight: Weight | Screen, prefill: bool) -> Tensor:
+def linear(x: Activations, weight: Weight | Shortlist, prefill: bool) -> Tensor:
     return _multiply(x, weight, None, prefill, torch.float32)
 
 
-def gate(x: Activations, weight: Weight, activation: str, finish: Finish, prefill: bool) -> Activations:
-    if finish.gain is None and finish.dtype != torch.int8:  # only a cast is left, which the matmul's store makes
-        return Activations(_multiply(x, weight, activation, prefill, finish.dtype)[0], None)
-    return add_residual(_multiply(x, weight, activation, prefill, torch.float32)[0], None, finish)
+def gate(x: Activations, weight: Weight, activation: str, norm_quant: NormQuant, prefill: bool) -> Activations:
+    if norm_quant.gain is None and norm_quant.dtype != torch.int8:  # the matmul's store can make a plain cast
+        return Activations(_multiply(x, weight, activation, prefill, norm_quant.dtype)[0], None)
+    return add_residual(_multiply(x, weight, activation, prefill, torch.float32)[0], None, norm_quant)
 
 
 def _multiply(
-    x: Activations, weight: Weight | Screen, activation: str | None, prefill: bool, dtype: torch.dtype
+    x: Activations, weight: Weight | Shortlist, activation: str | None, prefill: bool, dtype: torch.dtype
 ) -> Tensor:
     """Partial sums or, with an `activation`, one part of gated values."""
     rows, (outputs, inputs), gated = len(x.values), weight.shape, bool(activation)
@@ -41,9 +41,9 @@ def _multiply(
         kernel, step = _dense_kernel, DENSE_STEP_BYTES // max(x.values.itemsize, 2)
         tiles = dense_tiles(rows, outputs, triton.cdiv(inputs, step), x.values.itemsize, gated, prefill)
         options = {"maxnreg": ALL_REGISTERS if tiles.preload else None, "PREFETCH": tiles.prefetch}
-    out = x.values.new_empty(tiles.parts, rows, outputs // 2 if gated else outputs, dtype=dtype)
+    out = x.values.new_empty(tiles.split_k, rows, outputs // 2 if gated else outputs, dtype=dtype)
     launch(
-        kernel, (triton.cdiv(outputs, tiles.outputs), tiles.parts, triton.cdiv(rows, tiles.rows)), *x, values, scales,
+        kernel, (triton.cdiv(outputs, tiles.outputs), tiles.split_k, triton.cdiv(rows, tiles.rows)), *x, values, scales,
         out, rows, OUT=outputs, IN=inputs, STEP=step, SPAN=tiles.span, TILE_OUT=tiles.outputs, TILE_ROWS=tiles.rows,
         ACTIVATION=activation, PRELOAD=tiles.preload, FOLD=tiles.fold, num_warps=tiles.warps, num_stages=tiles.stages,
         **options,

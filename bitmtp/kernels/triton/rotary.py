@@ -27,7 +27,7 @@ def _rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows:
     launch(
         _rotate_kernel, (count, triton.cdiv(heads + stored_heads, HEADS_A_PROGRAM), layers), qkv, gains, angles,
         rows.slots, rows.positions, rows.pages, queries, cache, count, rows.slots.shape[1], rows.pages.shape[1],
-        page_count, eps, PARTS=parts, LAYERS=layers, HEADS=heads, KV_HEADS=stored_heads // 2, SIZE=size,
+        page_count, eps, SPLIT_K=parts, LAYERS=layers, HEADS=heads, KV_HEADS=stored_heads // 2, SIZE=size,
         BLOCK=HEADS_A_PROGRAM, maxnreg=AMPLE_REGISTERS,
     )  # fmt: skip
     return queries
@@ -38,7 +38,7 @@ def _rotate_kernel(
     qkv: tl.tensor, gains: tl.tensor, angles: tl.tensor, slots: tl.tensor, positions: tl.tensor,
     tables: tl.tensor, queries: tl.tensor, cache: tl.tensor, rows: tl.tensor, width: tl.tensor,
     table_width: tl.tensor, page_count: tl.tensor, eps: tl.tensor,
-    PARTS: tl.constexpr, LAYERS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    SPLIT_K: tl.constexpr, LAYERS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(PDL)
@@ -58,7 +58,7 @@ def _rotate_kernel(
     qkv += row * FEATURES + layer * (FEATURES // LAYERS) + head * SIZE + d
     wait_for_inputs(PDL)
 
-    low, high = sum_parts(qkv, real, rows * FEATURES, PARTS), sum_parts(qkv + HALF, real, rows * FEATURES, PARTS)
+    low, high = sum_parts(qkv, real, rows * FEATURES, SPLIT_K), sum_parts(qkv + HALF, real, rows * FEATURES, SPLIT_K)
     if gains is not None:
         norm = tl.where(turns, tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) * (1 / SIZE) + eps), 1.0)
         low, high = low * norm * low_gain, high * norm * high_gain

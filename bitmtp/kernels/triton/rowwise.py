@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bitmtp.kernels.operands import Activations, Finish
+from bitmtp.kernels.operands import Activations, NormQuant
 from bitmtp.kernels.triton.launch import INTERPRETED, launch, let_next_start, wait_for_inputs
 from bitmtp.quant import activations
 
@@ -17,19 +17,20 @@ ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in t
 AMPLE_REGISTERS = 128  # unless told so, the assembler saves them by loading a few values at a time
 
 
-def add_residual(hidden: Tensor, update: Tensor | None, finish: Finish) -> Activations:
+def add_residual(hidden: Tensor, update: Tensor | None, norm_quant: NormQuant) -> Activations:
     rows, size = hidden.shape
-    out = empty_activations(rows, size, finish, hidden.device)
+    out = empty_activations(rows, size, norm_quant, hidden.device)
     launch(
-        _add_residual_kernel, (rows,), hidden, update, finish.gain, *out, rows, finish.eps,
-        PARTS=0 if update is None else len(update), SIZE=size, BLOCK=triton.next_power_of_2(size), **row_options(size),
+        _add_residual_kernel, (rows,), hidden, update, norm_quant.gain, *out, rows, norm_quant.eps,
+        SPLIT_K=0 if update is None else len(update), SIZE=size, BLOCK=triton.next_power_of_2(size),
+        **row_options(size),
     )  # fmt: skip
     return out
 
 
-def empty_activations(rows: int, size: int, finish: Finish, device: torch.device) -> Activations:
-    scales = torch.empty(rows, 1, dtype=torch.float32, device=device) if finish.dtype == torch.int8 else None
-    return Activations(torch.empty(rows, size, dtype=finish.dtype, device=device), scales)
+def empty_activations(rows: int, size: int, norm_quant: NormQuant, device: torch.device) -> Activations:
+    scales = torch.empty(rows, 1, dtype=torch.float32, device=device) if norm_quant.dtype == torch.int8 else None
+    return Activations(torch.empty(rows, size, dtype=norm_quant.dtype, device=device), scales)
 
 
 def row_options(size: int) -> dict[str, Any]:
@@ -37,9 +38,9 @@ def row_options(size: int) -> dict[str, Any]:
 
 
 @triton.jit
-def sum_parts(at: tl.tensor, mask: tl.tensor, stride: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
+def sum_parts(at: tl.tensor, mask: tl.tensor, stride: tl.tensor, SPLIT_K: tl.constexpr) -> tl.tensor:
     total = tl.load(at, mask=mask, other=0.0)
-    for part in tl.static_range(1, PARTS):
+    for part in tl.static_range(1, SPLIT_K):
         total += tl.load(at + part * stride, mask=mask, other=0.0)
     return total
 
@@ -71,7 +72,7 @@ def finish_row(
     values: tl.tensor, gains: tl.tensor, eps: tl.tensor, out: tl.tensor, out_scales: tl.tensor,
     k: tl.tensor, SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Apply a `Finish` to this program's row, whose features `k` hold zero from SIZE on, and store it."""
+    """Apply a `NormQuant` to this program's row, whose features `k` hold zero from SIZE on, and store it."""
     row = tl.program_id(0)
     if gains is None:  # magnitudes order as their bits do, and a warp finds an integer maximum in one instruction
         norm, largest = 1.0, tl.max(tl.abs(values).to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
@@ -89,7 +90,7 @@ def finish_row(
 def _add_residual_kernel(
     hidden: tl.tensor, update: tl.tensor, gain: tl.tensor, out: tl.tensor, out_scales: tl.tensor,
     rows: tl.tensor, eps: tl.tensor,
-    PARTS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    SPLIT_K: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     let_next_start(PDL)
     k = tl.max_contiguous(tl.arange(0, BLOCK), 4)  # one layout for floats and codes alike
@@ -98,6 +99,6 @@ def _add_residual_kernel(
     wait_for_inputs(PDL)
     values = tl.load(hidden + at, mask=k < SIZE, other=0.0)
     if update is not None:
-        values += sum_parts(update + at, k < SIZE, rows * SIZE, PARTS)
+        values += sum_parts(update + at, k < SIZE, rows * SIZE, SPLIT_K)
         tl.store(hidden + at, values, mask=k < SIZE)
     finish_row(values, gains, eps, out, out_scales, k, SIZE)

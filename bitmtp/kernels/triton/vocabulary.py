@@ -13,7 +13,7 @@ from bitmtp.quant.packing import PackedMatrix, Weight
 
 CHUNK = 4096
 REFINED_CHUNK = 2048
-MOST_BINS = 512  # of a row, so that one warp can rank their winners
+MAX_BINS = 512  # of a row, so that one warp can rank their winners
 
 
 def embed(table: Weight, tokens: Tensor) -> Tensor:
@@ -21,7 +21,7 @@ def embed(table: Weight, tokens: Tensor) -> Tensor:
     out = torch.empty(tokens.numel(), size, dtype=torch.float32, device=tokens.device)
     launch(
         _embed_kernel, (len(out),), table_arguments(table), tokens, out, size, triton.next_power_of_2(size),
-        early=False, num_warps=8,
+        pdl=False, num_warps=8,
     )  # fmt: skip
     return out
 
@@ -38,7 +38,7 @@ def top_tokens(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     token is missed. The top token is exact, and only drafts use the others."""
     rows, vocabulary = scores.shape
     chunks = triton.cdiv(vocabulary, CHUNK)
-    bins = 1 if count == 1 else max(MOST_BINS // triton.next_power_of_2(chunks), 1)  # of a chunk
+    bins = 1 if count == 1 else max(MAX_BINS // triton.next_power_of_2(chunks), 1)  # of a chunk
     maxima, masses = scores.new_empty(rows, chunks * bins), scores.new_empty(rows, chunks * bins)
     winners = torch.empty_like(maxima, dtype=torch.int32)
     tokens, confidence = scores.new_empty(count, rows, dtype=torch.int64), scores.new_empty(count, rows)

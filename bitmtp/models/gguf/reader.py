@@ -9,8 +9,7 @@ from bitmtp.errors import BitMTPError, briefly
 from bitmtp.files import check_version
 from bitmtp.models.architecture import Architecture
 from bitmtp.models.chat import Chat
-from bitmtp.models.detection import detect_form
-from bitmtp.models.forms import Form, require_model
+from bitmtp.models.detection import detect_weight_format
 from bitmtp.models.gguf.header import read_header
 from bitmtp.models.gguf.tensors import OUTPUT, Blocks, GgufTensors
 from bitmtp.models.gguf.tokenizer import TokenizerRecord, Vocabulary, under
@@ -18,6 +17,7 @@ from bitmtp.models.model import MARKER_KEY, Marker
 from bitmtp.models.settings import WeightsKind
 from bitmtp.models.shards import Tensors
 from bitmtp.models.source import Source
+from bitmtp.models.weight_formats import WeightFormat, require_model
 from bitmtp.schema import Schema
 
 RECORD_VERSION = 1
@@ -131,11 +131,11 @@ class GgufFile:
 
     def tensors(
         self, source: Source, architecture: Architecture, marker: Marker | None, weights: WeightsKind, drafts: bool
-    ) -> tuple[Tensors, Form | None]:
+    ) -> tuple[Tensors, WeightFormat | None]:
         tensors = GgufTensors(self.path, self._header, architecture)
         require_model(tensors, None, architecture)  # a tensor has one shape, whatever its type
         if tensors.holds_floats:  # if the model drafts, they are an export that was expanded, and no latents
-            return tensors, detect_form(source, self.config, architecture, tensors, weights, drafts=False)
+            return tensors, detect_weight_format(source, self.config, architecture, tensors, weights, drafts=False)
         if weights == "latent":
             raise BitMTPError("model.weights=latent does not apply to a quantised GGUF")
         scheme = None if weights == "float" else tensors.scheme(marker.quantization if marker else None)

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from bitmtp.errors import BitMTPError, one_line
 from bitmtp.models.architecture import FINAL_NORM, Architecture, layer_tensor
-from bitmtp.models.forms import Form
 from bitmtp.models.gguf.blocks import FLOATS, I2_S, LEGACY_Q2_0, Q4_0, TAIL_BYTES, TYPES, WRITTEN, TensorType
 from bitmtp.models.gguf.header import Header
 from bitmtp.models.shards import Entry, Tensors
+from bitmtp.models.weight_formats import WeightFormat
 from bitmtp.quant.packing import PackedMatrix, slabs
 from bitmtp.quant.scheme import EMBEDDING, HEAD, Quantization
 from bitmtp.quant.ternary import Ternary
@@ -173,7 +173,7 @@ class GgufTensors(Tensors):
         return BitMTPError(f"tensor {name} in {self.path} {fault}")
 
 
-class Blocks(Form):
+class Blocks(WeightFormat):
     """GGUF's low-bit types."""
 
     def read(self, shards: Tensors, name: str, device: torch.device) -> PackedMatrix:

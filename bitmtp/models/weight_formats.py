@@ -1,4 +1,4 @@
-"""The forms in which files hold a ternary matrix, and how each becomes a `PackedMatrix`."""
+"""The formats in which files hold a ternary matrix, and how each becomes a `PackedMatrix`."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ Parts = dict[str, list[tuple[int, ...]]]
 
 
 @dataclass(frozen=True)
-class Form(ABC):
+class WeightFormat(ABC):
     scheme: Quantization
 
     def parts(self, name: str, shape: tuple[int, ...]) -> Parts:
@@ -30,7 +30,7 @@ class Form(ABC):
     def read(self, shards: Tensors, name: str, device: torch.device) -> PackedMatrix: ...
 
 
-class Latent(Form):
+class Latent(WeightFormat):
     """Training weights, still to be quantised: the BitMTP authors' checkpoints, BitNet's bf16 masters."""
 
     def read(self, shards: Tensors, name: str, device: torch.device) -> PackedMatrix:
@@ -38,7 +38,7 @@ class Latent(Form):
 
 
 @dataclass(frozen=True)
-class Grid(Form):
+class Grid(WeightFormat):
     """Floats that are each code x scale: exactly in our training runs, and to within `noise` in Bonsai's releases."""
 
     noise: float = 0.0
@@ -55,7 +55,7 @@ class Grid(Form):
         return pack_matrix(shards.read(name), self.scheme, device, as_stored)
 
 
-class Packed(Form):
+class Packed(WeightFormat):
     """Our own packed folders: the two tensors of a `PackedMatrix`."""
 
     STEM: ClassVar = "packed"  # under the usual name, Transformers would quietly run random weights
@@ -76,7 +76,7 @@ class Packed(Form):
 
 
 @dataclass(frozen=True)
-class BitNetPacked(Form):
+class BitNetPacked(WeightFormat):
     """Transformers' packing: field i of byte [r, c] holds code [r + i x out / 4, c] plus one."""
 
     scale_divides: bool
@@ -95,21 +95,21 @@ class BitNetPacked(Form):
         return PackedMatrix.pack(Ternary(codes, scale), self.scheme.group_size)
 
 
-def require_model(shards: Tensors, form: Form | None, architecture: Architecture) -> None:
+def require_model(shards: Tensors, weight_format: WeightFormat | None, architecture: Architecture) -> None:
     """Check that the files hold the architecture's tensors and no others. A tied head may be stored again."""
     shapes = architecture.shapes()
     if HEAD in shards.entries:
         shapes.setdefault(HEAD, shapes[EMBEDDING])
     unused = {name for name in shards.entries if not name.endswith("rotary_emb.inv_freq")}
     for name, shape in shapes.items():
-        unused -= require_tensor(shards, form, name, shape)
+        unused -= require_tensor(shards, weight_format, name, shape)
     if unused:
         raise BitMTPError(f"tensor {min(unused)} in {shards.path} has no place in its architecture")
 
 
-def require_tensor(shards: Tensors, form: Form | None, name: str, shape: tuple[int, ...]) -> set[str]:
+def require_tensor(shards: Tensors, weight_format: WeightFormat | None, name: str, shape: tuple[int, ...]) -> set[str]:
     """Returns the names of its parts in the files."""
-    parts = form.parts(name, shape) if form and form.scheme.covers(name) else {name: [shape]}
+    parts = weight_format.parts(name, shape) if weight_format and weight_format.scheme.covers(name) else {name: [shape]}
     for part, shapes in parts.items():
         shards.require(part, *shapes)
     return set(parts)
