@@ -24,8 +24,8 @@ def run(arguments: Namespace) -> None:
     if not _holds_a_report(out):
         require_unused(out)
     plots = {title: to_svg(figure) for title, figure in report.figures.items()}
-    page, tables = render(report, plots), [section.markdown() for section in report.sections]
-    files = {"report.html": page, "table.md": "\n\n".join(tables) + "\n"}
+    page, markdown = render(report, plots), "\n\n".join(section.markdown() for section in report.sections)
+    files = {"report.html": page, "table.md": markdown + "\n"}
     for section in report.sections:
         files |= section.files()
     files |= {f"{file_name(title)}.svg": svg for title, svg in plots.items()}
@@ -33,9 +33,8 @@ def run(arguments: Namespace) -> None:
     for name, text in files.items():
         with staged(out / name) as draft:
             draft.write_text(text, "utf-8")
-    for section, table in zip(report.sections, tables, strict=True):
-        left_out = f"{section.title}: {len(section.table.rows):,} rows, in table.md and report.html"
-        print(escape_terminal(left_out if section.is_long else table), end="\n\n")
+    for section in report.sections:
+        print(escape_terminal(section.for_a_terminal()), end="\n\n")
     print(f"Wrote {', '.join(files)} in {out}", flush=True)
     if not arguments.no_wandb:
         settings = LoggerSettings(

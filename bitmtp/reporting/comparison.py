@@ -1,6 +1,7 @@
 """Each row beside plain decoding and its starting model: scores, rates, speed-ups and agreement, pooled over seeds."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ MEAN = "mean"
 SAME_FOR_SPEED = ("hardware", "dtype", "batch_size", "shape", "thinking")
 SAME_ARITHMETIC = ("group_size", "embedding", "int8_activations")  # the rule that chose the codes does not matter
 SAME_FOR_OUTPUTS = ("model", "weights_hash", "config_hash", "thinking", "quantization", "hardware", "dtype")
+SAME_FOR_REPLIES = ("task", "protocol", "prompt_version", "sampling")  # the last includes the seed
 FEW_MODELS = 10  # more are ranked, and only so many get colours of their own
 Count = tuple[int, int]  # so many of so many replies
 
@@ -64,6 +66,7 @@ class Line(NamedTuple):
 
 class Comparison(NamedTuple):
     columns: list[str]  # the tasks, then their mean if there are several
+    headline: str  # the column that plots and rankings use: the mean, unless most rows lack a task
     metrics: dict[str, str]  # of the columns whose score is not a percentage
     lines: list[Line]
     refusals: list[str]  # why some rows have no speed-up
@@ -90,9 +93,9 @@ def compare(evaluations: list[Evaluation], names: list[str]) -> Comparison:
                 cell = _beside(cell, own[baseline, task])
             elif cell.speed and evaluation.complete:
                 refused.append((row.name, task, _why_not(row, baseline, [found[0] for found in baselines.values()])))
-            with_start = _paired_replies(evaluation, start, task)
+            with_start = _paired_replies(evaluation, start)
             cells[task] = cell._replace(
-                same_as_ar=_identical(_paired_replies(evaluation, twin, task)),
+                same_as_ar=_identical(_paired_replies(evaluation, twin)),
                 same_as_start=_identical(with_start),
                 agreement=_token_agreement(with_start),
             )
@@ -103,7 +106,9 @@ def compare(evaluations: list[Evaluation], names: list[str]) -> Comparison:
         for reason, found in grouped(refused, lambda refusal: refusal[2]).items()
     ]
     columns = tasks + [MEAN] * (len(tasks) > 1)
-    return Comparison(columns, metrics, _ordered(lines, columns[-1], columns[-1] not in metrics), refusals)
+    filled = Counter(column for line in lines for column in line.cells)
+    headline = MEAN if 2 * filled[MEAN] >= len(lines) else max(tasks, key=filled.__getitem__)
+    return Comparison(columns, headline, metrics, _ordered(lines, headline, headline not in metrics), refusals)
 
 
 def _own_cell(evaluation: Evaluation, seed: int) -> Cell:
@@ -135,12 +140,13 @@ def _beside(cell: Cell, baseline: Cell) -> Cell:
     )
 
 
-def _paired_replies(ours: Evaluation, other: Row | None, task: str) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The tokens of both rows' replies to each item. Sampled replies compare only under one seed."""
-    theirs = other.evaluations.get(task) if other else None
-    if not theirs or theirs.record["sampling"] != ours.record["sampling"]:
-        return []
-    return [(one.token_ids, theirs.replies[at].token_ids) for at, one in ours.replies.items() if at in theirs.replies]
+def _paired_replies(ours: Evaluation, other: Row | None) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The tokens of both rows' replies to the same prompts. One row may have run more of the task than the other."""
+    found = other.evaluations.values() if other else ()
+    alike = [one for one in found if all(one.record[key] == ours.record[key] for key in SAME_FOR_REPLIES)]
+    theirs = {(at, reply.prompt_hash): reply.token_ids for one in alike for at, reply in one.replies.items()}
+    keyed = [((at, reply.prompt_hash), reply.token_ids) for at, reply in ours.replies.items()]
+    return [(tokens, theirs[key]) for key, tokens in keyed if key in theirs]
 
 
 def _identical(pairs: list[tuple[np.ndarray, np.ndarray]]) -> Count | None:

@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import accumulate
 from pathlib import PurePath
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,10 +15,16 @@ T = TypeVar("T")
 Settings = dict[str, Any]
 HASHES = ("data", "config")
 GENERATED_FOLDER = re.compile(r"[\d_.-]+")  # a job's number, or a time
-# A group's other settings compare only between runs that made the same choice of it.
-CHOICES = {"model.": "model.path", "objective.": "objective.name"}
+# By group, what two runs must share for its settings to compare. A drafter is trained by a recipe of its own.
+COMPARED_WITHIN: dict[str, Callable[[Settings], object]] = {
+    "other": lambda recipe: None,
+    "model": lambda recipe: recipe.get("model.path"),
+    "trainer": lambda recipe: "objective.drafter.layers" in recipe,
+    "objective": lambda recipe: recipe.get("objective.name"),
+    "incidental": lambda recipe: recipe,  # how a run is carried out is named only where nothing else differs
+}
 SHORT_KEYS = {"model.path": "model", "objective.name": "objective", "data.path": "data"}
-LONGEST_VALUE, MOST_LISTED = 40, 4
+LONGEST_VALUE, LONGEST_LIST, MOST_LISTED = 40, 120, 6  # characters, characters and names
 
 
 class Trained(NamedTuple):
@@ -27,7 +34,7 @@ class Trained(NamedTuple):
     @property
     def recipe(self) -> Settings:
         """The settings that decide what the run computes."""
-        return {key: value for key, value in self.training["settings"].items() if not _is_incidental(key)}
+        return {key: value for key, value in self.training["settings"].items() if _group(key) != "incidental"}
 
     @property
     def given_folder(self) -> PurePath:
@@ -64,8 +71,10 @@ def short_path(path: str | PurePath) -> str:
 def listed(names: Iterable[str]) -> str:
     """For a note, which should stay short in a sweep of any size."""
     names = list(dict.fromkeys(names))
-    more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
-    return ("; " if any("," in name for name in names) else ", ").join(names[:MOST_LISTED]) + more
+    shown = [name for name, length in zip(names, accumulate(map(len, names)), strict=True) if length <= LONGEST_LIST]
+    shown = shown[:MOST_LISTED] or names[:1]
+    more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
+    return ("; " if any("," in name for name in shown) else ", ").join(shown) + more
 
 
 def name_runs(runs: list[Trained]) -> dict[int, str]:
@@ -113,24 +122,18 @@ def _seed_pools(runs: list[Trained]) -> list[list[int]]:
 
 def _telling_settings(runs: list[Trained], peers: Sequence[Hashable]) -> list[Settings]:
     shown: list[Settings] = [{} for _ in runs]
-    for part in ("", *CHOICES, "incidental"):
-        settings = [{key: v for key, v in run.training["settings"].items() if _part(key) == part} for run in runs]
-        # What only changes how a run is carried out is named where nothing else differs.
-        same = [run.recipe if part == "incidental" else run.recipe.get(CHOICES.get(part, "")) for run in runs]
-        groups = [(peer, json.dumps(one, sort_keys=True)) for peer, one in zip(peers, same, strict=True)]
+    for group, shared in COMPARED_WITHIN.items():
+        settings = [{key: v for key, v in run.training["settings"].items() if _group(key) == group} for run in runs]
+        groups = [(peer, json.dumps(shared(run.recipe), sort_keys=True)) for peer, run in zip(peers, runs, strict=True)]
         shown = [own | more for own, more in zip(shown, differences(settings, groups), strict=True)]
     return shown
 
 
-def _part(key: str) -> str:
-    if _is_incidental(key):
-        return "incidental"
-    return next((prefix for prefix, choice in CHOICES.items() if key.startswith(prefix) and key != choice), "")
-
-
-def _is_incidental(key: str) -> bool:
+def _group(key: str) -> str:
     group, _, name = key.partition(".")
-    return group == "callbacks" or name in MAY_CHANGE.get(group, ()) or key == "trainer.keep_latents"
+    if group == "callbacks" or name in MAY_CHANGE.get(group, ()) or key == "trainer.keep_latents":
+        return "incidental"
+    return group if group in COMPARED_WITHIN and key not in SHORT_KEYS else "other"
 
 
 def _common_folder(folders: list[PurePath]) -> PurePath:

@@ -15,13 +15,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter
 
 from bitmtp.evaluation.results import is_lossy
 from bitmtp.reporting.comparison import FEW_MODELS, Comparison, Line
 from bitmtp.reporting.estimates import Estimate
 from bitmtp.reporting.sweep import Record
 from bitmtp.reporting.training import ORIGINAL_LOSS, TRAINING, Pool, Run, held_out_metrics
+from bitmtp.text import escape_terminal
 
 COLOURS = [*(colormaps["tab10"](at) for at in range(10) if at != 7), "black"]  # its grey would pass for `OTHERS`
 MARKERS = "osD^vPX*<>phHd8"
@@ -87,7 +88,7 @@ def to_svg(figure: Figure) -> str:
 
 
 def _speed(comparison: Comparison, styles: Styles) -> Figure | None:
-    column = comparison.columns[-1]
+    column = comparison.headline
     timed = [(line, cell, cell.speed) for line in comparison.lines if (cell := line.cells.get(column)) and cell.speed]
     bars = [bar for bar in timed if bar[0].row.run in styles.colours]
     if not bars:
@@ -147,12 +148,12 @@ def _text_lines(labels: list[str]) -> int:
 
 
 def _plain(text: str) -> str:
-    """Matplotlib would read dollars as mathematics."""
-    return text.replace("$", r"\$")
+    """Matplotlib would read dollars as mathematics, and SVG cannot hold control characters."""
+    return escape_terminal(text).replace("$", r"\$")
 
 
 def _quality(axes: Axes, comparison: Comparison, line: Line, style: dict[str, Any]) -> bool:
-    cell = line.cells.get(column := comparison.columns[-1])
+    cell = line.cells.get(column := comparison.headline)
     if not (cell and cell.score and cell.speed):
         return False
     metric = comparison.metrics.get(column, "score (%)")
@@ -202,7 +203,7 @@ def _curves(metrics: dict[str, str], pools: list[Pool], colours: Colours) -> Fig
         for pool in pools:
             legend |= _draw_pool(axes, pool, metric, colours.get(pool.name, OTHERS))
         if metric == "val/next_token_loss":
-            for loss in {round(run.figures[ORIGINAL_LOSS], 3) for run in runs if ORIGINAL_LOSS in run.figures}:
+            for loss in sorted({run.figures[ORIGINAL_LOSS] for run in runs if ORIGINAL_LOSS in run.figures}):
                 legend["the starting model"] = axes.axhline(loss, color="0.3", linestyle="dashed", linewidth=1)
         axes.set(xlabel="step")
         axes.set_title(_plain(title), fontsize=10)
@@ -246,6 +247,9 @@ def _scale(axes: Axes, metric: str) -> None:
     low, high = axes.dataLim.intervaly
     if "accuracy" in metric or "agreement" in metric:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    elif low > 0 and high > 20 * low and metric.endswith(("loss", "norm")):
+        bottom, top = axes.get_ylim()
+        axes.set_ylim(top=min(top, 1 + (1 - bottom) / 20))  # a flat line would get room far above 100%
+    elif low > 0 and high > 20 * low and metric.endswith(("loss", "norm", "learning_rate")):
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())

@@ -17,7 +17,7 @@ from bitmtp.reporting.sweep import name_models, read_evaluation
 from bitmtp.text import escape_markdown
 from bitmtp.training.runs import is_finished
 
-MANY_ROWS = 60
+MANY_ROWS = 40  # of a table; more would bury the rest of the report
 
 
 class Section(NamedTuple):
@@ -32,8 +32,15 @@ class Section(NamedTuple):
 
     @property
     def is_long(self) -> bool:
-        """Whether it would bury the main tables, on a terminal or in the page."""
-        return not self.numbers and len(self.table.rows) > MANY_ROWS
+        return len(self.table.rows) > MANY_ROWS
+
+    def for_a_terminal(self) -> str:
+        """A long main table is cut to its first rows, and any other is left to the files."""
+        if not self.is_long:
+            return self.markdown()
+        rest = f"{self.title}: all {len(self.table.rows):,} rows are in table.md and report.html"
+        first = self._replace(table=self.table._replace(rows=self.table.rows[: MANY_ROWS // 2]))
+        return f"{first.markdown()}\n- {rest}" if self.numbers else rest
 
     def markdown(self) -> str:
         table, notes = self.table.joined(), "\n".join(f"- {escape_markdown(note)}" for note in self.notes)

@@ -31,6 +31,7 @@ SHOWN_ITEMS = 2  # of each task, in the page
 
 
 class Reply(NamedTuple):
+    prompt_hash: int
     token_ids: np.ndarray
     decoded: int
     seconds: float
@@ -81,11 +82,7 @@ def read_evaluation(folder: Path) -> Evaluation:
             record = read_record(folder / CONDITIONS) | measure_speed(samples)
         for describe in (_stage, _weights, _mode_name, _setup, _protocol, _versions, _seeds, why_partial):
             describe(record)  # fails here, by its folder
-        replies = {
-            sample["index"]: Reply(np.array(sample["token_ids"], np.int32), sample["decoded"], sample["decode_seconds"])
-            for sample in samples
-            if "decoded" in sample
-        }
+        replies = {sample["index"]: _reply(sample) for sample in samples if "decoded" in sample}
     except (KeyError, TypeError) as error:
         raise BitMTPError(f"the evaluation in {folder} is damaged: it lacks {error}") from error
     shown = [sample for sample in samples[:SHOWN_ITEMS] if sample["index"] < SHOWN_ITEMS and "text" in sample]
@@ -142,6 +139,11 @@ def arrange(evaluations: list[Evaluation], names: list[str]) -> tuple[list[Row],
         row = rows.setdefault((model, mode, seeds), Row(run, model, mode, seeds, record))
         row.evaluations[column] = evaluations[at]
     return list(rows.values()), list(dict.fromkeys(columns))
+
+
+def _reply(sample: Sample) -> Reply:
+    token_ids = np.array(sample["token_ids"], np.int32)
+    return Reply(hash(str(sample["prompt"])), token_ids, sample["decoded"], sample["decode_seconds"])
 
 
 def _identity(run: Trained) -> str:

@@ -31,10 +31,11 @@ def further_tables(comparison: Comparison) -> dict[str, Table]:
 
 def main_table(comparison: Comparison) -> Table:
     """The paper's table, with the paper's own figures under the rows that it has."""
-    lines, last = comparison.lines, comparison.columns[-1]
+    lines = comparison.lines
     timed = {column for line in lines for column, cell in line.cells.items() if cell.speed}
-    spans = {column: 3 if column in timed else 1 for column in comparison.columns}
-    overall = [line.cells.get(last, Cell()) for line in lines]
+    filled = [column for column in comparison.columns if any(column in line.cells for line in lines)]
+    spans = {column: 3 if column in timed else 1 for column in filled}
+    overall = [line.cells.get(comparison.headline, Cell()) for line in lines]
     extras = {
         "tokens a pass": [written(cell.per_pass, ".2f") for cell in overall],
         "agreement with start": [_agreement(cell) for cell in overall],
@@ -151,8 +152,10 @@ def notes(comparison: Comparison) -> Iterator[str]:
         named = listed(map(comparison.title, comparison.metrics))
         left_out = ", which the mean leaves out" * (MEAN in comparison.columns)
         yield f"Scores are percentages, except in {named}{left_out}."
-    if len({line.row.model for line in lines}) > FEW_MODELS and comparison.columns[-1] not in comparison.metrics:
+    if len({line.row.model for line in lines}) > FEW_MODELS and comparison.headline not in comparison.metrics:
         yield "Starting models come first, and then the others by their score and their tokens a pass."
+    if comparison.headline != comparison.columns[-1]:
+        yield f"Most rows lack a task, so tokens a pass, agreement and the plots are those of {comparison.headline}."
     yield from _agreement_notes(lines)
     if _is_pooled(comparison):
         yield SPREAD_NOTE
@@ -215,7 +218,13 @@ def _divisor(line: Line) -> str:
 def _common_divisor(lines: list[Line]) -> str | None:
     """What all speed-ups divide by, if a note can say so and spare the table a column."""
     divided = [line for line in lines if _divisor(line) != "-"]
-    wordings = set(map(_divisor, divided)), {line.baseline.name for line in divided if line.baseline}
+    pairs = [(line.row, line.baseline) for line in divided if line.baseline]
+    wordings = (
+        set(map(_divisor, divided)),
+        {baseline.name for _, baseline in pairs},
+        {f"the matching ar of {baseline.model}" for _, baseline in pairs},
+        {"each model's own matching ar" if row.model == baseline.model else None for row, baseline in pairs},
+    )
     return next((found.pop() for found in wordings if len(found) == 1), None)
 
 

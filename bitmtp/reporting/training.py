@@ -20,11 +20,11 @@ from bitmtp.training.runs import RECORD, describe_training, read_run
 # By title, each metric and its number format.
 HELD_OUT = {
     "next-token loss": ("val/next_token_loss", ".3f"),
-    "next-token accuracy": ("val/next_token_accuracy", ".1%"),
     "agreement with start": ("val/start_agreement", ".1%"),
+    "tokens a pass": ("val/tokens_per_pass", ".2f"),
+    "next-token accuracy": ("val/next_token_accuracy", ".1%"),
     "draft loss": ("val/draft_loss", ".3f"),
     "first draft's accuracy": ("val/draft_accuracy_1", ".1%"),
-    "tokens a pass": ("val/tokens_per_pass", ".2f"),
 }
 TRAINING = {
     "next-token loss": "next_token_loss",
@@ -83,13 +83,13 @@ def find_runs(roots: list[Path]) -> list[Run]:
 
 
 def pool_runs(runs: list[Run], names: list[str]) -> list[Pool]:
-    """Many are ranked by their loss."""
+    """Many are ranked. Tokens a pass come first, since losses do not compare across objectives and block sizes."""
     by_name = grouped(range(len(runs)), names.__getitem__)
     pools = [Pool(name, [runs[at] for at in found]) for name, found in by_name.items()]
 
-    def rank(pool: Pool) -> tuple[bool, bool, float]:
-        held_out = pool.figure("val/loss")
-        return not pool.counted[0].finished, not held_out, (held_out or pool.figure("loss") or Estimate(math.inf)).value
+    def rank(pool: Pool) -> tuple[float, ...]:
+        per_pass, loss = pool.figure("val/tokens_per_pass"), pool.figure("val/loss") or pool.figure("loss")
+        return not pool.counted[0].finished, -per_pass.value if per_pass else 0, loss.value if loss else math.inf
 
     return sorted(pools, key=rank) if len(pools) > FEW_MODELS else pools
 
@@ -105,7 +105,7 @@ def held_out_metrics(pools: list[Pool]) -> dict[str, tuple[str, str]]:
 
 
 def training_table(pools: list[Pool]) -> Table:
-    metrics = {"start's loss": (ORIGINAL_LOSS, ".3f")} | held_out_metrics(pools)
+    metrics = held_out_metrics(pools) | {"start's loss": (ORIGINAL_LOSS, ".3f")}
     if any(pool.figure("loss") and not pool.figure("val/loss") for pool in pools):
         metrics["training loss"] = "loss", ".3f"
     metrics["rows a second"] = "rows_per_second", ",.0f"
@@ -143,11 +143,11 @@ def training_notes(pools: list[Pool], failed: set[Path]) -> Iterator[str]:
     if validated:
         yield "Figures are those of each run's last validation, on held-out data. Rows a second are its training speed."
     if len({_held_out_data(run) for run in validated}) > 1:
-        yield "These runs held out different data, and their figures compare only where that is the same."
+        yield "Runs on different data, or on different draws of data.limit, hold out different examples."
     if without := [str(run.trained.folder) for run in runs if run.finished and "val/loss" not in run.figures]:
         yield f"Nothing was held out in {listed(without)}."
     if len(pools) > FEW_MODELS:
-        yield "Rows are ordered by their loss on next tokens and drafts together, the lowest first."
+        yield "Rows are ordered by their tokens a pass, and then by their loss."
     if any(len(pool.counted) > 1 for pool in pools):
         yield SPREAD_NOTE
     if stopped := [run for run in runs if not run.finished and run.trained.folder not in failed]:
@@ -157,8 +157,9 @@ def training_notes(pools: list[Pool], failed: set[Path]) -> Iterator[str]:
 
 
 def _held_out_data(run: Run) -> tuple[Any, ...]:
-    training = run.trained.training
-    return training["data_version"], str(training["settings"].get("data.validation"))
+    training, recipe = run.trained.training, run.trained.recipe
+    draw = recipe.get("data.limit") and (recipe["data.limit"], training["seed"])
+    return training["data_version"], str(recipe.get("data.validation")), draw
 
 
 def _read(folder: Path) -> Run:

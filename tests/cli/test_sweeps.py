@@ -46,10 +46,10 @@ def test_a_folder_without_a_finished_run_is_refused(command, run):
 def test_results_name_the_training_and_its_starting_model_but_no_text_for_a_users_class(command, run, drafter_run):
     settings = read_json(drafter_run / "run.json")["settings"] | {"callbacks": {"chat": {"key": "hush", "every": 5}}}
     copy_run(drafter_run, "train/0", settings=settings)
-    command("evaluate", "-m", f"model.path={run},train", "decode=ar", *SMALL, "out=e")
+    command("evaluate", "-m", f"model.path={run},train", "decode=auto", *SMALL, "out=e")
     start, tuned = (read_json(Path(f"e/{job}/results.json")) for job in (0, 1))
     assert tuned["training"]["start_hash"] == start["model_hash"] != tuned["model_hash"]
-    assert (start["has_drafter"], tuned["has_drafter"]) == (False, True)
+    assert [(one["has_drafter"], one["decode"]) for one in (start, tuned)] == [(False, "fused"), (True, "tree")]
     recorded = tuned["training"]["settings"]
     assert (recorded["objective.drafter.layers"], recorded["callbacks.chat.every"]) == (2, 5)
     assert "hush" not in Path("e/1/results.json").read_text()

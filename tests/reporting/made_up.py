@@ -14,7 +14,7 @@ from tests.helpers import ROOT
 def sample(index, speed, text="a"):
     timing = {"decode_seconds": 4 / speed, "prefill_seconds": 0.1, "first_token_seconds": 0.2}
     tokens = {"token_ids": [1, 2, 3, len(text)], "decoded": 4, "passes": 2, "commits": [[0, 0, 1], [3, 1, 0]]}
-    return {"index": index, "prompt": text, "text": f"bcd{text}", "pieces": [*"bcd", text], **tokens, **timing}
+    return {"index": index, "prompt": "a", "text": f"bcd{text}", "pieces": [*"bcd", text], **tokens, **timing}
 
 
 def evaluation(decode="ar", speed=100, score=50.0, task="one", model="m", done=4, text="a", first=None, **changes):

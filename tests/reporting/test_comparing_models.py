@@ -4,6 +4,7 @@ import csv
 import shutil
 from pathlib import Path, PurePath
 from statistics import fmean, stdev
+from xml.etree import ElementTree
 
 import pytest
 from hypothesis import given
@@ -126,6 +127,8 @@ def test_runs_are_named_by_the_settings_that_differ():
     assert names({"start": {}, "s/0": {"data__limit": None}, "s/1": {}}) == [
         "start", "s [data.limit=null]", "s [data.limit=80]",
     ]  # fmt: skip
+    drafter = {"objective__name": "drafter", "objective__drafter": {"layers": 3}, "trainer__epochs": 6}
+    assert names({"s/0": {}, "s/1": drafter}) == ["objective=mtp", "objective=drafter"]
     assert names({"out/a": {}, "out/b": {"trainer__clip": 2}}) == ["out/a [clip=1]", "out/b [clip=2]"]
     # How a run was carried out keeps no seeds apart, and names runs only where nothing else does.
     assert names({"s/0": {}, "s/1": {"seed": 1, "trainer__strategy": "ddp"}}) == ["s", "s"]
@@ -210,6 +213,14 @@ def test_a_tuned_model_agrees_with_its_own_start_up_to_each_replys_first_differe
     assert "92.9% (3/4)" in built().sections[0].markdown()
 
 
+def test_a_start_that_ran_more_items_is_compared_on_the_same_prompts_and_empties_no_plot():
+    evaluation(model="start", model_hash="start", n=6, done=6, data_hash="more")
+    for decode in ("ar", "spec"):
+        evaluation(decode, first={"prompt": "another"}, **training("tuned", start_hash="start"))
+    report = built()
+    assert report.sections[0].table.rows[-1][-2:] == ["2.00", "100.0% (3/3)"] and len(report.figures) == 3
+
+
 def test_an_export_is_compared_with_its_original_on_the_hub(no_plots):
     evaluation(model="org/base", stage="original", origin={"name": "org/base", "revision": "1"})
     for revision in "12":
@@ -230,7 +241,21 @@ def test_a_metric_that_is_no_percentage_is_named_and_left_out_of_the_mean(no_plo
 
 def test_samples_show_the_reference_answer(no_plots):
     evaluation(first={"reference": "<18>"})
-    assert "&lt;18&gt;" in render(built(), {})
+    evaluation(task="ifeval", first={"reference": ""})
+    page = render(built(), {})
+    assert "&lt;18&gt;" in page and page.count("Reference answer") == 1
+
+
+def test_the_name_of_a_run_stays_text(command):
+    hostile = '=1 <script src="x.js">$\\frac{ | \x1b[2J'
+    for job, path in enumerate([hostile, "plain"]):
+        training(f"sweep/{job}", data__name=path)
+    printed = command("report", "sweep", "--no-wandb")
+    assert "\x1b" not in printed and " <script" not in printed
+    assert "<script" not in Path("sweep/report/report.html").read_text()
+    assert "<script" in "".join(ElementTree.parse("sweep/report/held_out_curves.svg").getroot().itertext())
+    with Path("sweep/report/training.csv").open() as file:
+        assert next(csv.DictReader(file))["data.name"] == f"'{hostile}"
 
 
 def test_five_tasks_fit_a_terminal(no_plots):
@@ -250,3 +275,12 @@ def test_of_many_runs_the_best_come_first_and_have_the_colours():
     best = [f"data.limit={job}" for job in range(11, -1, -1)]
     assert [row[0] for row in report.sections[0].table.rows] == best
     assert list(legend(report.figures["Held-out curves"])) == [*best[:10], "2 more"]
+
+
+def test_a_long_table_is_ranked_by_tokens_a_pass_and_cut_only_on_the_terminal(no_plots, command):
+    for job in range(41):
+        training(f"sweep/{job}", data__limit=job)
+        edit_json(Path(f"sweep/{job}/run.json"), metrics={"val/loss": job, "val/tokens_per_pass": job})
+    printed = command("report", "sweep", "--no-wandb")
+    assert printed.count("| data.limit=") == 20 and printed.splitlines()[2].startswith("| data.limit=40 ")
+    assert "all 41 rows" in printed and Path("sweep/report/table.md").read_text().count("| data.limit=") == 41

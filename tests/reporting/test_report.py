@@ -179,7 +179,7 @@ def test_results_from_before_loops_were_counted_claim_no_count(report):
 
 def test_text_from_users_and_models_stays_text(report):
     hostile = '=1+1 <script src="x.js">&_$\\frac{ | [a](b) {{ 7 }}'
-    evaluation("spec", model=hostile, task=hostile, text=hostile)
+    evaluation("spec", model=hostile, task=hostile, text=hostile, first={"prompt": hostile, "reference": hostile})
     printed, [row] = report()
     assert row["model"].startswith("'=1+1") and not any(key.startswith("=") for key in row)
     assert " <script" not in printed and "[a](b)" not in printed
