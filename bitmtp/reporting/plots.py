@@ -27,6 +27,7 @@ from bitmtp.text import escape_terminal
 COLOURS = [*(colormaps["tab10"](at) for at in range(10) if at != 7), "black"]  # its grey would pass for `OTHERS`
 MARKERS = "osD^vPX*<>phHd8"
 OTHERS = "0.82"  # the grey of models that have no colour of their own
+BACKGROUND: dict[str, Any] = {"zorder": 1.5, "rasterized": True}  # as paths, hundreds of them would take megabytes
 LOSSY: dict[str, Any] = {"hatch": "///", "edgecolor": "white", "linewidth": 0}
 MOST_POINTS = 150  # of a curve; a longer one is averaged over neighbouring entries
 Colours = dict[str, Any]  # by the name of a model
@@ -45,7 +46,7 @@ class Styles(NamedTuple):
 
     def of(self, line: Line) -> dict[str, Any]:
         colour = self.by_mode[line.row.mode] if self.by_mode else self.colours.get(line.row.run, OTHERS)
-        return {"color": colour, "marker": self.markers[line.row.mode], "zorder": 1.5 if colour == OTHERS else 2}
+        return {"color": colour, "marker": self.markers[line.row.mode]} | (BACKGROUND if colour == OTHERS else {})
 
     def legend(self, lines: list[Line], bars: bool = False) -> dict[str, Artist]:
         modes = dict.fromkeys(line.row.mode for line in lines)
@@ -216,7 +217,7 @@ def _curves(metrics: dict[str, str], pools: list[Pool], colours: Colours) -> Fig
 def _draw_pool(axes: Axes, pool: Pool, metric: str, colour: Any) -> dict[str, Artist]:
     """The mean over finished seeds within their range, and each unfinished run apart. Returns what needs a legend."""
     legend: dict[str, Artist] = {}
-    look = {"color": colour, "linewidth": 1.3, "zorder": 1.5 if colour == OTHERS else 2}
+    look = {"color": colour, "linewidth": 1.3} | (BACKGROUND if colour == OTHERS else {})
     runs = [run for run in pool.runs if metric in run.curves]
     if finished := [run for run in runs if run.finished]:
         steps, values = _aligned(finished, metric)

@@ -131,8 +131,8 @@ def arrange(evaluations: list[Evaluation], names: list[str]) -> tuple[list[Row],
     repeats = Counter[tuple[object, ...]]()
     columns = []
     for at, record in enumerate(records):
-        run, mode = names[at] + weights[at] + thinking[at], _mode_name(record) + modes[at] + setups[at]
-        model, seeds = run + _stage(record), _seeds(record)
+        apart, mode = weights[at] + thinking[at], _mode_name(record) + modes[at] + setups[at]
+        run, model, seeds = names[at] + apart, names[at] + _stage(record) + apart, _seeds(record)
         columns.append(column := record["task"] + protocols[at] + versions[at])
         repeats[model, mode, seeds, column] += 1
         mode += f", run {count}" if (count := repeats[model, mode, seeds, column]) > 1 else ""
