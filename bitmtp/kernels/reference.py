@@ -128,7 +128,10 @@ def rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: 
     return turn(queries).flatten(0, 1).to(cache.dtype)
 
 
-def store_kv(kv: Tensor, gains: Tensor, eps: float, angles: Tensor, rows: Rows, layers: Tensor) -> None:
+def store_kv(
+    kv: Tensor, gains: Tensor, eps: float, angles: Tensor, rows: Rows, layers: Tensor,
+    rotate: Callable[..., Tensor] = rotate,
+) -> None:  # fmt: skip
     """`rotate` without queries, for several layers at once: `kv` holds their features side by side."""
     for own, own_gains, cache in zip(kv.chunk(len(layers), 2), gains, layers, strict=True):
         rotate(own, own_gains, eps, angles, rows, cache)

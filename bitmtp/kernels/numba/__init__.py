@@ -5,7 +5,7 @@ The same instructions compute each row, whatever lies beside it, so its bits do 
 
 from bitmtp.kernels.numba.attention import attend
 from bitmtp.kernels.numba.matmul import gate, linear, prepare
-from bitmtp.kernels.numba.rowwise import add_residual, rotate
+from bitmtp.kernels.numba.rowwise import add_residual, rotate, store_kv
 from bitmtp.kernels.numba.softmax import top_tokens
 from bitmtp.kernels.reference import (
     SEGMENT,
@@ -19,7 +19,6 @@ from bitmtp.kernels.reference import (
     raise_hints,
     refine,
     rescore_candidates,
-    store_kv,
 )
 
 __all__ = [

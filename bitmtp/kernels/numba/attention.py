@@ -75,7 +75,7 @@ def _mix_values(
     size, values = len(out), cache.reshape(-1, len(out))
     weights, rows = np.empty(len(seen), np.float32), np.empty(len(seen), np.int64)
     for t in range(len(seen)):
-        slot = seen[t]
+        slot = np.uint32(seen[t])  # unsigned, to spare the handling of negative indices
         weights[t] = scores[slot] * np.float32(1 / math.sqrt(size))
         rows[t] = (table[slot // PAGE] * cache.shape[1] + head) * PAGE + slot % PAGE
     divisor = softmax_terms(weights)

@@ -1,6 +1,7 @@
 """Norms, int8 rounding, the MLP's gate and RoPE. In PyTorch, each would be a dozen small calls."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -38,6 +39,9 @@ def rotate(qkv: Tensor, gains: Tensor | None, eps: float, angles: Tensor, rows: 
         return reference.rotate(qkv, gains, eps, angles, rows, cache)
     gains = NO_GAINS if gains is None else gains
     return run_serially(_rotate, qkv[0], gains, eps, angles, rows.positions, rows.slots, rows.pages, cache)
+
+
+store_kv = partial(reference.store_kv, rotate=rotate)
 
 
 @compiled

@@ -32,7 +32,7 @@ def exp(x: np.float32) -> np.float32:
 @compiled
 def softmax_terms(scores: np.ndarray) -> float:
     """In place, the softmax before its division. Returns the divisor."""
-    best = scores[_first_largest(scores)]
+    best = _largest(scores)
     for k in range(len(scores)):
         scores[k] = exp(scores[k] - best)
     return _sum(scores)
@@ -47,12 +47,18 @@ def _sum(values: np.ndarray) -> float:
 
 
 @compiled
-def _first_largest(values: np.ndarray) -> int:
-    first, largest = 0, values[0]
-    for k in range(len(values)):
-        if values[k] > largest:
-            first, largest = k, values[k]
-    return first
+def _largest(values: np.ndarray) -> np.float32:
+    """By way of integers, whose maximum vectorises."""
+    bits, largest = values.view(np.int32), np.int32(-(2**31))
+    for k in range(len(bits)):
+        largest = max(largest, _in_order(bits[k]))
+    return np.int32(_in_order(largest)).view(np.float32)
+
+
+@compiled
+def _in_order(bits: np.int32) -> np.int32:
+    """Makes the bits of floats order as the floats do, or undoes that."""
+    return np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF))
 
 
 @compiled
@@ -62,6 +68,8 @@ def _top_tokens(scores: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]
         left, terms = scores[row].copy(), scores[row].copy()
         divisor = softmax_terms(terms)
         for rank in range(count):
-            token = _first_largest(left)
+            best, token = _largest(left), 0
+            while left[token] < best:
+                token += 1
             tokens[rank, row], confidence[rank, row], left[token] = token, terms[token] / divisor, -np.inf
     return tokens, confidence
