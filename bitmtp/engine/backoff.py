@@ -25,6 +25,7 @@ class Backoff:
     def __init__(self, source: DraftSource, on_gpu: bool, parameters: int) -> None:
         self._terms, self._on_gpu, self._parameters = TERMS[source], on_gpu, parameters
         self._credit, self._cooldown, self._next_cooldown = self._terms.first_credit, 0, MIN_COOLDOWN
+        self._was_wide = False
 
     @property
     def cooling_down(self) -> bool:
@@ -34,13 +35,15 @@ class Backoff:
         """Note a pass of `rows` for each sequence, and how many drafts all of them offered and accepted."""
         price = self.price(sequences, rows)
         gain = accepted - sequences * price  # a batch's pass is as much evidence as a pass of each sequence alone
+        # Masks need one pass to draft. The next shows their worth, even if it finds them too unlikely to offer.
+        tested, self._was_wide = offered or self._was_wide, rows > 1
         if rows == 1 or (self.cooling_down and gain <= 0):
             self._cooldown = max(self._cooldown - 1, 0)
             return
         self._cooldown, self._credit = 0, min(self._credit + gain, MAX_CREDIT * sequences)
         if self._credit >= MAX_CREDIT:
             self._next_cooldown = MIN_COOLDOWN
-        elif self._credit < 0 and offered:  # masks need one pass to draft, and the next to show their worth
+        elif self._credit < 0 and tested:
             stretch = price / self._terms.price if sequences > 1 else 1  # a dearer try comes more seldom
             self._credit, self._cooldown = self._terms.credit_after_cooldown, round(stretch * self._next_cooldown)
             self._next_cooldown = min(2 * self._next_cooldown, MAX_COOLDOWN)

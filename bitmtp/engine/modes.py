@@ -11,8 +11,9 @@ from bitmtp.schema import Schema
 DraftSource = Literal["masks", "drafter", "copies"]
 MAX_ROWS = 256  # of one sequence in a pass
 MAX_TREE_ROWS = 32  # a row's ancestors are the bits of one integer
-# The rows that cost as much as the rest of a pass: on a CPU, and on a GPU at a billion parameters.
-CPU_OVERHEAD, GPU_OVERHEAD = 8, 140
+# The rows that cost as much as the rest of a pass, at a billion parameters. A smaller model has more of them.
+CPU_OVERHEAD, GPU_OVERHEAD = 3.5, 140
+MAX_CPU_OVERHEAD = 8  # in a tiny model, planning and drafting cost more than the rows do
 # The highest `rows_price` at which a width beats the next narrower one, given how often such drafts are accepted.
 WORTH_PAYING = {
     "drafter": {16: 0.55, 8: 1.2, 4: 1.2},
@@ -105,5 +106,6 @@ def default_rows(on_gpu: bool, parameters: int, batch: int, source: DraftSource)
 
 def rows_price(on_gpu: bool, parameters: int, batch: int, rows: int) -> float:
     """What `rows` for each sequence add to the time of a plain pass, as a share of it."""
-    overhead = GPU_OVERHEAD * (parameters / 1e9) ** -0.2 if on_gpu else CPU_OVERHEAD
+    smallness = (parameters / 1e9) ** -0.2
+    overhead = GPU_OVERHEAD * smallness if on_gpu else min(CPU_OVERHEAD * smallness, MAX_CPU_OVERHEAD)
     return batch * (rows - 1) / (overhead + batch)

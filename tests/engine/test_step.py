@@ -221,6 +221,22 @@ def test_a_draft_a_pass_does_not_pay_for_a_wide_batch_on_a_cpu(sequences, on_gpu
     assert rested == rests
 
 
+@pytest.mark.parametrize(("parameters", "rests"), [(27e6, False), (1.7e9, True)])
+def test_a_draft_a_pass_pays_for_eight_rows_on_a_cpu_only_in_a_small_model(parameters, rests):
+    backoff = Backoff("masks", False, parameters)
+    for _ in range(6):
+        backoff.record(1, 8, offered=4, accepted=1)
+    assert backoff.cooling_down == rests
+
+
+def test_masks_that_are_never_sure_enough_to_offer_a_draft_are_seldom_tried():
+    backoff, tries = Backoff("masks", True, 10**9), []
+    for index in range(128):
+        tries += [index] * (wide := not backoff.cooling_down)
+        backoff.record(1, 16 if wide else 1, offered=0, accepted=0)
+    assert tries == [*range(17), 33, 34, 35, 68, 69, 70]
+
+
 def test_a_drafter_that_is_always_wrong_is_seldom_tried():
     backoff, tries = Backoff("drafter", True, 10**9), []
     for index in range(256):
