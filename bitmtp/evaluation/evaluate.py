@@ -71,7 +71,7 @@ def score(task: Task, items: list[Item], folder: Path) -> dict[str, Any]:
 def summary(results: dict[str, Any], folder: Path) -> str:
     lossy = " (lossy)" if is_lossy(results) else ""
     metric, value = metric_name(results), results["score"]
-    scored = f"{metric} {value:.4g}" if metric else f"score {value:.1f}"
+    scored = f"{metric} {value:.4f}" if metric else f"score {value:.1f}"
     line = f"{results['task']}, {results['decode']}{lossy}: {scored} on {results['n']} items"
     if partial := why_partial(results):
         line += f" (partial: {partial})"

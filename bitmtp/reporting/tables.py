@@ -229,7 +229,7 @@ def _common_divisor(lines: list[Line]) -> str | None:
 
 
 def _score_style(comparison: Comparison, column: str) -> str:
-    return ".4g" if column in comparison.metrics else ".1f"
+    return ".4f" if column in comparison.metrics else ".1f"
 
 
 def _brief(comparison: Comparison, line: Line, column: str) -> list[str]:

@@ -162,7 +162,7 @@ def test_any_task_runs_by_name_and_scores_as_with_hflm(command, own_tasks_only, 
     results = json.loads(Path("e/results.json").read_text())
     assert expected > 0 and results["score"] == pytest.approx(scale * expected, rel=1e-4)
     assert len(read_samples(Path("e"))) == results["samples"]
-    assert f"{results['score']:.1f}" in command("report", "e", "--no-wandb")
+    assert f"{results['score']:.{1 if scale == 100 else 4}f}" in command("report", "e", "--no-wandb")
 
 
 def test_lm_evals_command_line_scores_a_gguf_as_python_scores_its_folder(command, run, monkeypatch):
