@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from bitmtp.engine.modes import DraftSource, rows_price
+from bitmtp.engine.costs import CostModel
+from bitmtp.engine.modes import DraftSource
 
 
 class Terms(NamedTuple):
@@ -22,8 +23,8 @@ MIN_COOLDOWN, MAX_COOLDOWN = 16, 64  # passes
 class Backoff:
     """Counts tokens, not seconds, so that a request on its own takes the same passes every time."""
 
-    def __init__(self, source: DraftSource, on_gpu: bool, parameters: int) -> None:
-        self._terms, self._on_gpu, self._parameters = TERMS[source], on_gpu, parameters
+    def __init__(self, source: DraftSource, costs: CostModel) -> None:
+        self._source, self._terms, self._costs = source, TERMS[source], costs
         self._credit, self._cooldown, self._next_cooldown = self._terms.first_credit, 0, MIN_COOLDOWN
         self._was_wide = False
 
@@ -50,8 +51,8 @@ class Backoff:
 
     def price(self, sequences: int, rows: int) -> float:
         """What a wide pass costs over a plain one, as a share of that."""
-        of_rows = rows_price(self._on_gpu, self._parameters, sequences, rows)
-        if not self._on_gpu:
+        of_rows = self._costs.price(sequences, rows, self._source)
+        if not self._costs.on_gpu:
             return of_rows
         if sequences == 1:
             return self._terms.price if rows <= 16 else 0.5

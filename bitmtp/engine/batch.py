@@ -79,7 +79,7 @@ class RunningBatch:
         return self.mode.looks_ahead and self.mode.backoff and self.mode.lossless
 
     def _new_backoff(self) -> Backoff:
-        return Backoff(self.mode.source, self.runner.on_gpu, self.runner.transformer.architecture.parameters)
+        return Backoff(self.mode.source, self.runner.costs)
 
     def _refill(self) -> None:
         """Give ready requests the free slots, and move any that a smaller pass would leave out."""

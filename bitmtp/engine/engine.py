@@ -18,7 +18,7 @@ from bitmtp.devices import pick_device, require_triton
 from bitmtp.engine.drafter import DraftModel
 from bitmtp.engine.likelihoods import Likelihood, score, take_outputs
 from bitmtp.engine.logprobs import MAX_LOGPROBS
-from bitmtp.engine.modes import MAX_TREE_ROWS, DraftSource, Mode, default_rows, named_mode
+from bitmtp.engine.modes import MAX_TREE_ROWS, DraftSource, Mode, named_mode
 from bitmtp.engine.output import Generation, Transcript
 from bitmtp.engine.prompts import Prompt, checked_ids, encode_prompt
 from bitmtp.engine.request import BatchKey, Decoding, Request, RequestState, Scoring, context_row
@@ -252,8 +252,7 @@ class Engine:
         if mode.source != "masks" and not self.can_verify_trees:
             raise BitMTPError(f"decode={mode.name} needs runtime.device_step and runtime.width_kernels")
         if mode.adapts and (batch_size == 1 or not mode.lossless):
-            rows = default_rows(self.runner.on_gpu, self.model.architecture.parameters, 1, mode.source)
-            return mode.model_copy(update={"rows": rows})
+            return mode.model_copy(update={"rows": self.runner.costs.default_rows(1, mode.source)})
         return mode
 
     def batch_size(self, decode: str | Mode | None, wanted: int | None = None, requests: int = 1) -> int:
@@ -272,7 +271,7 @@ class Engine:
     def _default_mode(self, batch_size: int) -> str:
         """A GPU keeps a tree's state up to date for little, so its mode suits any batch. A CPU does not."""
         source: DraftSource = "drafter" if self.drafter else "copies"
-        pays = self.runner.on_gpu or default_rows(False, self.model.architecture.parameters, batch_size, source) > 1
+        pays = self.runner.on_gpu or self.runner.costs.default_rows(batch_size, source) > 1
         trees = self.can_verify_trees and pays
         return "tree" if self.drafter and trees else "fused" if self.model.drafting else "lookup" if trees else "ar"
 

@@ -8,9 +8,10 @@ from weakref import WeakKeyDictionary
 import torch
 
 from bitmtp.devices import clock, free_memory
+from bitmtp.engine.costs import CostModel
 from bitmtp.engine.drafter import DraftModel
 from bitmtp.engine.graph import Capture, GraphPool, eager, graph_size
-from bitmtp.engine.modes import MAX_ROWS, Mode, default_rows
+from bitmtp.engine.modes import MAX_ROWS, Mode
 from bitmtp.engine.passes import Report, make_pass, make_rules, make_tree_pass
 from bitmtp.engine.prefill import Chunk, PrefillPass
 from bitmtp.engine.runtime import Runtime
@@ -31,6 +32,7 @@ class Runner:
         self.transformer, self.drafter, self.drafting, self.runtime = transformer, drafter, drafting, runtime
         self.device, self.segment = transformer.device, transformer.kernels.SEGMENT
         self.on_gpu, self.max_prefill_rows = self.device.type == "cuda", MAX_PREFILL_ROWS[self.device.type]
+        self.costs = CostModel(self.on_gpu, transformer.architecture.parameters, transformer.ternary)
         self._table_width = (transformer.architecture.context + MAX_ROWS) // PAGE // 4 * 4 + 4  # rows stay aligned
         self._prefill_sizes = self.pass_sizes(self.max_prefill_rows // self.segment)
         self._setup_seconds = 0.0
@@ -88,7 +90,7 @@ class Runner:
         """As a pass over `size` batch slots runs it. A lossless mode's tokens do not depend on its rows."""
         if not mode.adapts:
             return mode
-        rows = default_rows(self.on_gpu, self.transformer.architecture.parameters, size, mode.source)
+        rows = self.costs.default_rows(size, mode.source)
         return mode.model_copy(update={"rows": rows}) if rows > 1 else mode.without_drafts()
 
     def new_slots(self, size: int) -> BatchSlots:

@@ -50,6 +50,7 @@ class Transformer:
         self.architecture, self.kernels, self.device, self.dtype = model.architecture, kernels, device, dtype
         self.config = config = model.architecture.config
         int8 = model.quantization is not None and model.quantization.int8_activations
+        self.ternary = int8  # whether its matmuls are int8 by ternary
         weights: dict[str, Any] = {name: self._cast(weight) for name, weight in model.checked_weights(device)}
         self.embedding: Weight = weights[EMBEDDING]
         self.layers = self.load_layers(weights, config.num_hidden_layers, int8)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from bitmtp.data.blocks import Blocks
 from bitmtp.data.steps import StepData
-from bitmtp.engine.modes import default_rows
+from bitmtp.engine.costs import CostModel
 from bitmtp.files import read_json, staged, write_json
 from bitmtp.kernels.reference import pair_chances, pair_scores, side_by_side
 from bitmtp.models.architecture import FINAL_NORM
@@ -101,7 +101,7 @@ class DrafterModule(TernaryModule):
         self.tokens_and_passes = self.statistics.new_zeros(2)
 
     def validation_step(self, batch: StepData) -> None:
-        rows = default_rows(True, self.original.architecture.parameters, 1, "drafter")
+        rows = CostModel(True, self.original.architecture.parameters).default_rows(1, "drafter")
         for part in batch.micro_batches:
             _, _, statistics, drafts, found, truth = self._losses(part)
             shape = part.counted.shape

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bitmtp.engine.backoff import Backoff
-from bitmtp.engine.modes import MODES, Mode, default_rows
+from bitmtp.engine.costs import CostModel
+from bitmtp.engine.modes import MODES, Mode
 from bitmtp.engine.output import Transcript
 from bitmtp.engine.request import BatchKey, Decoding
 from bitmtp.engine.runner import Runner
@@ -32,6 +33,7 @@ class ToyModel:
     """Stands in for `Transformer`. Its cache holds the tokens themselves."""
 
     config, architecture = SimpleNamespace(vocab_size=MASK + 1), SimpleNamespace(context=400, parameters=10**6)
+    ternary = True
 
     def __init__(self, draft_accuracy, steps=reference, device="cpu"):
         """`steps` is the set of kernels that plans and accepts."""
@@ -214,7 +216,7 @@ def test_failing_drafts_are_rested_and_tried_again():
 
 @pytest.mark.parametrize(("sequences", "on_gpu", "rests"), [(32, True, False), (1, False, False), (32, False, True)])
 def test_a_draft_a_pass_does_not_pay_for_a_wide_batch_on_a_cpu(sequences, on_gpu, rests):
-    backoff, rested = Backoff("masks", on_gpu, 10**9), False
+    backoff, rested = Backoff("masks", CostModel(on_gpu, 10**9)), False
     for _ in range(10):
         backoff.record(sequences, 4, offered=3 * sequences, accepted=sequences)
         rested |= backoff.cooling_down
@@ -223,14 +225,20 @@ def test_a_draft_a_pass_does_not_pay_for_a_wide_batch_on_a_cpu(sequences, on_gpu
 
 @pytest.mark.parametrize(("parameters", "rests"), [(27e6, False), (1.7e9, True)])
 def test_a_draft_a_pass_pays_for_eight_rows_on_a_cpu_only_in_a_small_model(parameters, rests):
-    backoff = Backoff("masks", False, parameters)
+    backoff = Backoff("masks", CostModel(False, parameters))
     for _ in range(6):
         backoff.record(1, 8, offered=4, accepted=1)
     assert backoff.cooling_down == rests
 
 
+@pytest.mark.parametrize(("ternary", "largest_batch"), [(True, 1), (False, 5)])
+def test_a_cpu_batch_runs_a_drafter_only_where_that_pays(ternary, largest_batch):
+    costs = CostModel(False, 135_000_000, ternary)
+    assert max(size for size in range(1, 33) if costs.default_rows(size, "drafter") > 1) == largest_batch
+
+
 def test_masks_that_are_never_sure_enough_to_offer_a_draft_are_seldom_tried():
-    backoff, tries = Backoff("masks", True, 10**9), []
+    backoff, tries = Backoff("masks", CostModel(True, 10**9)), []
     for index in range(128):
         tries += [index] * (wide := not backoff.cooling_down)
         backoff.record(1, 16 if wide else 1, offered=0, accepted=0)
@@ -238,7 +246,7 @@ def test_masks_that_are_never_sure_enough_to_offer_a_draft_are_seldom_tried():
 
 
 def test_a_drafter_that_is_always_wrong_is_seldom_tried():
-    backoff, tries = Backoff("drafter", True, 10**9), []
+    backoff, tries = Backoff("drafter", CostModel(True, 10**9)), []
     for index in range(256):
         tries += [index] * (wide := not backoff.cooling_down)
         backoff.record(1, 16 if wide else 1, offered=5 * wide, accepted=0)
@@ -248,7 +256,8 @@ def test_a_drafter_that_is_always_wrong_is_seldom_tried():
 @pytest.mark.parametrize("source", ["masks", "copies", "drafter"])
 @pytest.mark.parametrize(("on_gpu", "size"), [(True, 2), (True, 8), (True, 32), (True, 64), (False, 2), (False, 4)])
 def test_a_batch_whose_drafts_all_fail_loses_little(source, on_gpu, size):
-    backoff, rows, lost = Backoff(source, on_gpu, 10**9), default_rows(on_gpu, 10**9, size, source), 0
+    costs = CostModel(on_gpu, 10**9)
+    backoff, rows, lost = Backoff(source, costs), costs.default_rows(size, source), 0
     for _ in range(1000):
         width = 1 if backoff.cooling_down else rows
         lost += backoff.price(size, width) * (width > 1)
