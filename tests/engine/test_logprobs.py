@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from bitmtp import BitMTPError, Engine, Request, Sampling
+from bitmtp.engine.modes import Mode
 from bitmtp.engine.runtime import Runtime
 from tests.checkpoints import bonsai
 from tests.helpers import DEVICES, questions
@@ -46,7 +47,7 @@ def test_logprobs_are_the_same_in_every_lossless_mode_and_change_no_token(drafte
         assert bool(ended) == (out.decoded > len(out.token_ids))
         assert temperature or all(entry.top[0] == entry[:2] for entry in out.logprobs)
     assert temperature or any(out.eos_logprobs for out in alone)
-    for mode in ("tree", "lookup", "fused", "spec"):
+    for mode in ("tree", Mode(name="tree", source="drafter", rows=4), "lookup", "fused", "spec"):
         outs = engine.generate_many(prompts, mode, **options, batch_size=3, logprobs=20)
         assert [(out.logprobs, out.eos_logprobs) for out in outs] == [(a.logprobs, a.eos_logprobs) for a in alone]
     on_host = Engine.from_pretrained(drafter_run, device, runtime=Runtime(device_step=False))

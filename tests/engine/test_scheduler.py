@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from bitmtp import BitMTPError, Engine, Request, Sampling
 from bitmtp.engine.kv_cache import PagePool
+from bitmtp.engine.modes import Mode
 from bitmtp.engine.runner import Runner
 from bitmtp.kernels.operands import PAGE
 from tests.checkpoints import VOCABULARY, bonsai
@@ -53,9 +54,8 @@ def test_random_arrivals_and_aborts_in_a_tiny_cache_change_no_token(drafter_run,
     rng, pages = random.Random(seed), [12, 60][seed % 2]
     engine, states, aborted = with_pages(drafter_run, device, pages), [], set()
     scheduler = engine.scheduler
-    modes = [
-        rng.choice(["tree", "tree", "ar", "lookup", "fused", "spec"]) for _ in range(120 if device == "cuda" else 30)
-    ]
+    choices = ["tree", Mode(name="tree", source="drafter", rows=4), "ar", "lookup", "fused", "spec"]
+    modes = [rng.choice(choices) for _ in range(120 if device == "cuda" else 30)]
     requests = list(random_requests(rng, engine, len(modes)))
     for request, mode in zip(requests, modes, strict=True):
         states.append(engine.prepare(request, mode, batch_size=rng.choice([4, 4, 20])))
