@@ -1,5 +1,7 @@
 """Our Lightning strategies, FSDP2 sharding, and helpers for tensors that may be sharded."""
 
+import atexit
+import time
 from collections.abc import Iterable
 
 import torch
@@ -37,6 +39,10 @@ class ManyRanks(_StaysOnDevice, DDPStrategy):
         """Starts the process group early, since the ranks must agree on the run before `fit`."""
         if self.root_device.type == "cuda":
             torch.cuda.set_device(self.root_device)
+        else:
+            # A Gloo thread that frees the last collective's tensors during Python's shutdown aborts the process.
+            # PyTorch cannot join those threads once FSDP has used them, so give them time to finish first.
+            atexit.register(time.sleep, 0.25)
         self.setup_distributed()
 
     def configure_ddp(self) -> None:
