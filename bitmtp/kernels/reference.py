@@ -90,15 +90,12 @@ def add_residual(hidden: Tensor, update: Tensor | None, norm_quant: NormQuant) -
 
 def gate(x: Activations, weight: Weight, activation: str, norm_quant: NormQuant, prefill: bool) -> Activations:
     """`weight` holds the gates' rows, then the ups'."""
-    return activate(linear(x, weight, prefill), activation, norm_quant, prefill)
 
-
-def activate(gate_up: Tensor, activation: str, norm_quant: NormQuant, prefill: bool) -> Activations:
     def gated(rows: Tensor) -> Tensor:
         gates, ups = rows.to(_precision(prefill)).chunk(2, -1)
         return (F.silu(gates) if activation == "silu" else gates.relu().square_()).mul_(ups)
 
-    return _norm_quant(_by_segment(gated, gate_up[0], prefill), norm_quant)
+    return _norm_quant(_by_segment(gated, linear(x, weight, prefill)[0], prefill), norm_quant)
 
 
 def locate(pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,7 @@ COMPARED_WITHIN: dict[str, Callable[[Settings], object]] = {
     "incidental": lambda recipe: recipe,  # how a run is carried out is named only where nothing else differs
 }
 SHORT_KEYS = {"model.path": "model", "objective.name": "objective", "data.path": "data"}
-LONGEST_VALUE, LONGEST_LIST, MOST_LISTED = 40, 120, 6  # characters, characters and names
+MAX_VALUE_LENGTH, MAX_LIST_LENGTH, MAX_LISTED = 40, 120, 6  # lengths are in characters
 
 
 class Trained(NamedTuple):
@@ -71,8 +71,8 @@ def short_path(path: str | PurePath) -> str:
 def listed(names: Iterable[str]) -> str:
     """For a note, which should stay short in a sweep of any size."""
     names = list(dict.fromkeys(names))
-    shown = [name for name, length in zip(names, accumulate(map(len, names)), strict=True) if length <= LONGEST_LIST]
-    shown = shown[:MOST_LISTED] or names[:1]
+    shown = [name for name, end in zip(names, accumulate(map(len, names)), strict=True) if end <= MAX_LIST_LENGTH]
+    shown = shown[:MAX_LISTED] or names[:1]
     more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
     return ("; " if any("," in name for name in shown) else ", ").join(shown) + more
 
@@ -149,7 +149,7 @@ def _short_value(key: str, value: Any) -> str:
         text = short_path(value) if key.endswith(".path") else value
     else:
         text = f"{value:.6g}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= LONGEST_VALUE else f"...{text[3 - LONGEST_VALUE :]}"
+    return text if len(text) <= MAX_VALUE_LENGTH else f"...{text[3 - MAX_VALUE_LENGTH :]}"
 
 
 def _varying(group: list[Settings]) -> list[str]:

@@ -19,7 +19,8 @@ NO_GAINS = torch.zeros(0, 0)
 def add_residual(hidden: Tensor, update: Tensor | None, norm_quant: NormQuant) -> Activations:
     if update is not None:
         hidden += update[0]  # no CPU matmul is split along K
-    return apply_norm_quant(hidden, norm_quant)
+    # The result must not share memory with the residual stream, which changes in place. A norm makes its own copy.
+    return apply_norm_quant(hidden.clone() if norm_quant.gain is None else hidden, norm_quant)
 
 
 def apply_norm_quant(values: Tensor, norm_quant: NormQuant) -> Activations:
@@ -27,7 +28,7 @@ def apply_norm_quant(values: Tensor, norm_quant: NormQuant) -> Activations:
         values = run_serially(_rms_norm_rows, values, norm_quant.gain, norm_quant.eps)
     if norm_quant.dtype == torch.int8:
         return Activations(*run_serially(_to_int8, values))
-    return Activations(values.to(norm_quant.dtype, copy=True), None)  # the residual stream changes in place
+    return Activations(values.to(norm_quant.dtype), None)
 
 
 def activate(gate_up: Tensor, activation: str, norm_quant: NormQuant) -> Activations:
